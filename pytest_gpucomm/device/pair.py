@@ -12,10 +12,9 @@ from pytest_gpucomm.device.streams import stream_handle
 from pytest_gpucomm.device.tap import Transfer
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.evidence import Arrival
+from pytest_gpucomm.machine.access import ACCESS, offers
 from pytest_gpucomm.machine.topology import Topology
 
-# Whether the source can reach the destination, and the reverse.
-ACCESS = {"off": (False, False), "src_to_dst": (True, False), "dst_to_src": (False, True), "both": (True, True)}
 _NAMES = {state: name for name, state in ACCESS.items()}
 _NEED_ACCESS = ("push", "pull", "cupy")  # from the GPU that issues them; CuPy would turn it on by itself
 
@@ -36,8 +35,7 @@ class GpuPair:
         """Whether `peer_access(state)` would run, and not skip."""
         if state not in ACCESS:
             raise BadInput(f"{state!r} is not a state of peer access: choose {', '.join(ACCESS)}")
-        wanted = [ends for ends, on in zip(self._directions, ACCESS[state], strict=True) if on]
-        return all(not self.loopback and self._topology.can_access(a.index, b.index) for a, b in wanted)
+        return offers(self._topology, self.src.index, self.dst.index, state)
 
     @property
     def fullest_access(self) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple, get_args
 
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.evidence import Family
+from pytest_gpucomm.machine.access import ACCESS
 from pytest_gpucomm.units import parse_size
 
 NAMES = (
@@ -14,7 +15,7 @@ NAMES = (
 _FACTORS = ("family", "access", "via", "src", "dst", "min_size")
 _CHOICES = {
     "family": get_args(Family),
-    "access": ("off", "src_to_dst", "dst_to_src", "both"),
+    "access": tuple(ACCESS),
 }
 
 

@@ -8,6 +8,7 @@ from typing import get_args
 
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.evidence import Family
+from pytest_gpucomm.machine.access import ACCESS
 
 _NUMBER = "[0-9]{1,4}"
 _NAME = r"[\w.*?-]+"
@@ -17,7 +18,7 @@ _KEYS = {  # each with its syntax and an example
     "link": (f"{_NUMBER}-{_NUMBER}", "2-3"),
     "family": ("|".join(get_args(Family)), "p2p"),
     "via": (r"\w+", "push"),
-    "access": ("off|src_to_dst|dst_to_src|both", "both"),
+    "access": ("|".join(ACCESS), "both"),
 }
 _EXAMPLE = "'host=gpu-07,link=2-3: reason'"
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import TYPE_CHECKING, cast
 
 import pytest
 
@@ -24,6 +25,9 @@ from pytest_gpucomm.ranks.job import Seat
 from pytest_gpucomm.transports.nvshmem import Team
 from pytest_gpucomm.transports.nvshmem.layout import Layout
 from pytest_gpucomm.transports.nvshmem.shmem import Shmem
+
+if TYPE_CHECKING:
+    from pytest_gpucomm.sim.driver import SimDriver
 
 
 @dataclass
@@ -98,7 +102,9 @@ class Hardware:
 
     def lasting_gpu(self) -> Gpu:
         index = self._current()
-        return self._lasting_gpus.setdefault(index, Gpu(self.driver, index, self.topology))
+        if index not in self._lasting_gpus:
+            self._lasting_gpus[index] = Gpu(self.driver, index, self.topology)
+        return self._lasting_gpus[index]
 
     def team(self, item: pytest.Item) -> Team:
         gpu = self.own_gpu(item)
@@ -126,12 +132,10 @@ class Hardware:
     @cached_property
     def _shmem(self) -> Shmem:
         device, peers, layout = self._current(), self.seat.peers, self._layout
-        from pytest_gpucomm.sim.driver import SimDriver
-
-        if isinstance(self.driver, SimDriver):
+        if self.topology.simulated:
             from pytest_gpucomm.sim.shmem import SimShmem
 
-            return SimShmem(self.driver, device, peers, limited=layout.share_gpus)
+            return SimShmem(cast("SimDriver", self.driver), device, peers, limited=layout.share_gpus)
         from pytest_gpucomm.device.cuda import cuda_driver
         from pytest_gpucomm.transports.nvshmem.library import Nvshmem
 

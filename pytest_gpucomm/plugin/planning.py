@@ -8,6 +8,7 @@ import pytest
 
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.evidence import Factor
+from pytest_gpucomm.machine.access import ACCESS, offers
 from pytest_gpucomm.machine.conditions import Condition, unmet
 from pytest_gpucomm.machine.known_bad import KnownBad, for_host
 from pytest_gpucomm.machine.topology import Topology
@@ -140,12 +141,10 @@ def _check_gpus(machine: Topology) -> None:
 
 
 def _check_access(machine: Topology, src: int, dst: int, access: object) -> None:
-    directions = {"src_to_dst": [(src, dst)], "dst_to_src": [(dst, src)], "both": [(src, dst), (dst, src)]}
-    for a, b in directions.get(access, []) if isinstance(access, str) else []:
-        if a == b:
+    if isinstance(access, str) and access in ACCESS and not offers(machine, src, dst, access):
+        if src == dst:
             raise Unavailable("needs peer access between two GPUs, found a loopback pair")
-        if not machine.can_access(a, b):
-            raise Unavailable(f"needs peer access, found none on this pair's {machine.link(a, b)} link")
+        raise Unavailable(f"needs peer access, found none on this pair's {machine.link(src, dst)} link")
 
 
 def _is_marked_to_skip(item: pytest.Item) -> bool:

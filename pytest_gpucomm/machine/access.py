@@ -1,0 +1,12 @@
+"""The states of peer access in an ordered pair of GPUs."""
+
+from itertools import compress
+
+from pytest_gpucomm.machine.topology import Topology
+
+# Whether the source can reach the destination, and the reverse.
+ACCESS = {"off": (False, False), "src_to_dst": (True, False), "dst_to_src": (False, True), "both": (True, True)}
+
+
+def offers(machine: Topology, src: int, dst: int, state: str) -> bool:
+    return all(a != b and machine.can_access(a, b) for a, b in compress([(src, dst), (dst, src)], ACCESS[state]))
