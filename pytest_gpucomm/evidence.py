@@ -77,7 +77,7 @@ class Control(Struct):
     stale: int = 0
 
 
-class Evidence(Struct, kw_only=True):
+class Evidence(Struct):
     bytes_verified: int = 0
     transfers: int = 0
     paths: list[Path] = []

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_gpucomm import posix
 
 _LENGTH = struct.Struct("!Q")
-_READ_SIZE = 1 << 17
+_READ_SIZE = 1 << 16
 
 
 def pack(message: object) -> bytes:
@@ -36,6 +36,7 @@ class Wire:
         self.inbox: deque[Any] = deque()
         self.unsent: deque[memoryview] = deque()
         self._partial = bytearray()
+        self._events = selectors.EVENT_READ
 
     def send(self, message: object) -> None:
         self.send_packed(pack(message))
@@ -57,7 +58,8 @@ class Wire:
     def flush_later(self, selector: selectors.BaseSelector) -> None:
         """Has `selector`, which already watches the socket, wake up for as long as something is unsent."""
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self.unsent else 0)
-        selector.modify(self.socket, events, selector.get_key(self.socket).data)
+        if events != self._events:
+            self._events = selector.modify(self.socket, events, selector.get_key(self.socket).data).events
 
     def read(self) -> None:
         """Reads once, and puts the messages that are now complete in the inbox."""
@@ -67,9 +69,9 @@ class Wire:
         self._partial += received
         self.inbox.extend(unpack(self._partial))
 
-    def ready(self) -> bool:
+    def ready(self, patience: float = 0) -> bool:
         """Whether `receive` would return at once."""
-        if not self.inbox and posix.readable([self.socket.fileno()], 0):
+        if not self.inbox and posix.readable([self.socket.fileno()], patience):
             self.read()
         return bool(self.inbox)
 

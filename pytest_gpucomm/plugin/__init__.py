@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Generator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -122,6 +123,10 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
 
+    @cached_property
+    def recorder(self) -> "Recorder":
+        return _recorder(self.config)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULT):
-            _recorder(self.config).add(report)
+            self.recorder.add(report)

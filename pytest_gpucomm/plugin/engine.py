@@ -55,7 +55,8 @@ class Engine:
         if not (job := trial.plan.job):
             return None
         self.ending.hosts = max(self.ending.hosts, trial.plan.hosts)
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        hook = item.ihook
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports: list[pytest.TestReport] = []
         try:
             for each in self.soak.jobs(job, trial.evidence, last=nextitem is None) if self.soak else [job]:
@@ -67,8 +68,8 @@ class Engine:
                     break
         finally:  # a soak that is interrupted keeps what its earlier passes verified
             for report in reports:
-                item.ihook.pytest_runtest_logreport(report=report)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+                hook.pytest_runtest_logreport(report=report)
+        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
     @pytest.hookimpl(tryfirst=True)

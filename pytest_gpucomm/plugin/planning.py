@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from pytest_gpucomm.errors import Unavailable
-from pytest_gpucomm.evidence import Factor
+from pytest_gpucomm.evidence import Factor, Family
 from pytest_gpucomm.machine.access import ACCESS, offers
 from pytest_gpucomm.machine.conditions import Condition, unmet
 from pytest_gpucomm.machine.known_bad import KnownBad, for_host
@@ -27,6 +27,7 @@ _HOST_ALONE = "needs a GPU, found none; to test host memory alone, add --gpucomm
 @dataclass
 class Plan:
     needs: Needs
+    family: Family
     factors: dict[str, Factor]
     job: Job | None = None  # None for a test that runs in place, or not at all
     hosts: int = 1
@@ -43,7 +44,7 @@ class Planner:
 
     def plan(self, item: pytest.Item) -> Plan:
         needs = Needs(item)
-        plan = Plan(needs, _parameters(needs))
+        plan = Plan(needs, family(item), _parameters(needs))
         if _is_marked_to_skip(item) or self.config.getoption("setupplan", False):
             return plan
         try:
@@ -52,7 +53,7 @@ class Planner:
             plan.skip = str(reason)
             return plan
         if not self.config.getoption("runxfail", False):
-            gpus, factors = plan.job.leases if plan.job else [], plan.factors | {"family": family(item)}
+            gpus, factors = plan.job.leases if plan.job else [], plan.factors | {"family": plan.family}
             plan.known_bad = next((entry for entry in self._known_bad() if entry.matches(gpus, factors)), None)
             if plan.known_bad:
                 plan.job = None  # a broken link may hang the GPU for the tests that follow
@@ -68,7 +69,7 @@ class Planner:
             plan.factors |= {"src": src, "dst": dst, "link": topology(self.config).link(src, dst)}
         if needs.gpu:
             _check_gpus(topology(self.config))
-        elif self.run.builtins and not self.run.require and family(item) != "user" and topology(self.config).problem:
+        elif self.run.builtins and not self.run.require and plan.family != "user" and topology(self.config).problem:
             raise Unavailable(_HOST_ALONE)
         self._check_conditions(needs)
         if not needs.count:
@@ -79,7 +80,7 @@ class Planner:
             size=size,
             seed=self.run.seed,
             timeout=needs.ranks.timeout or self.run.timeout,
-            family=family(item),
+            family=plan.family,
             libraries=needs.libraries,
             env=needs.ranks.env,
             fresh=needs.ranks.fresh,

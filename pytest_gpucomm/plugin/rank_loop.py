@@ -25,6 +25,9 @@ from pytest_gpucomm.ranks.messages import TEARDOWN, Order, Reported
 
 _MAX_WARNINGS = 1000
 _OUTPUT_PATIENCE = 1.0
+_BRIEF = reprlib.Repr()
+_BRIEF.maxtuple = _BRIEF.maxlist = _BRIEF.maxdict = _BRIEF.maxset = 50
+_BRIEF.maxstring = _BRIEF.maxother = 1000  # an address that is cut in two would not be recognised
 
 
 def take_seat(config: pytest.Config, peers: Peers, job: Job) -> Seat:
@@ -55,7 +58,7 @@ class RankLoop:
         if failure := internals.tear_down(session, None).excinfo:
             left = isinstance(failure.value, PeerLeft)
             report = {"longrepr": internals.traceback(failure)}
-            self._wire.send(Reported(TEARDOWN, "left" if left else "failed", report, str(failure.value)))
+            self._wire.send(Reported(peers.rank, TEARDOWN, "left" if left else "failed", report, str(failure.value)))
         internals.save_coverage(self._config, last=True)
         session.testsfailed, session.testscollected = 0, 1  # so any other exit status than 0 is a fault at exit
         return True
@@ -84,19 +87,29 @@ class RankLoop:
 
     def _obey(self, session: pytest.Session, peers: Peers, order: Order) -> None:
         item = self._collection.find(session, (order.path, order.names))
+        allowed = order.agreed or self._get_ready(session, item)
+        take_seat(self._config, peers, order.job)
+        ledger.take()
+        next_parameters = None
+        if allowed and not isinstance(item, str):
+            item.location = order.location
+            keep = item.listchain()[: -order.finished_scopes] or [session]
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=keep[-1])
+            internals.save_coverage(self._config)  # a later test may kill this process
+            following = self._collection.find(session, (order.path, (*order.names[:-1], order.next_name)))
+            next_parameters = None if isinstance(following, str) else _parameters(following)
+        self._report(messages.Finished(ledger.take(), list(self._warnings), next_parameters))
+        self._warnings.clear()
+
+    def _get_ready(self, session: pytest.Session, item: pytest.Item | str) -> bool:
+        """Whether all ranks can run the test."""
         if isinstance(item, str):
             self._wire.send(messages.Ready("", item, ""))
         else:
             leftover = internals.tear_down(session, item).excinfo
             self._wire.send(messages.Ready(_parameters(item), "", internals.traceback(leftover) if leftover else ""))
-        take_seat(self._config, peers, order.job)
-        ledger.take()
-        if (not order.together or self._receive().allowed) and not isinstance(item, str):
-            keep = item.listchain()[: -order.finished_scopes] or [session]
-            self._config.hook.pytest_runtest_protocol(item=item, nextitem=keep[-1])
-            internals.save_coverage(self._config)  # a later test may kill this process
-        self._report(messages.Finished(ledger.take(), list(self._warnings)))
-        self._warnings.clear()
+        proceed: messages.Proceed = self._receive()
+        return proceed.allowed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
@@ -106,9 +119,9 @@ class RankLoop:
                 os._exit(0)
             seat.failed |= not report.passed
             if report.when == "teardown" and report.passed:  # it goes with `Finished`, which saves a wake-up
-                self._unsent = pack(reported(report, None))
+                self._unsent = pack(reported(seat.peers.rank, report, None))
             else:
-                self._report(reported(report, self._error))
+                self._report(reported(seat.peers.rank, report, self._error))
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -122,9 +135,10 @@ class RankLoop:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests are logged in a rank."""
         if report.failed:
-            self._config.stash[SEAT].failed = True
+            seat = self._config.stash[SEAT]
+            seat.failed = True
             name = (report.head_line or "").removeprefix(report.location[2]).strip() or "(unnamed)"
-            self._wire.send(reported(report, self._error)._replace(subtest=name))
+            self._wire.send(reported(seat.peers.rank, report, self._error)._replace(subtest=name))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest" and len(self._warnings) < _MAX_WARNINGS:  # pytest has its own from collection
@@ -136,7 +150,4 @@ class RankLoop:
 def _parameters(item: pytest.Item) -> str:
     if not hasattr(item, "callspec"):
         return ""
-    brief = reprlib.Repr()
-    brief.maxtuple = brief.maxlist = brief.maxdict = brief.maxset = 50
-    brief.maxstring = brief.maxother = 1000  # an address that is cut in two would not be recognised
-    return ", ".join(f"{name}={without_addresses(brief.repr(value))}" for name, value in item.callspec.params.items())
+    return ", ".join(f"{name}={without_addresses(_BRIEF.repr(value))}" for name, value in item.callspec.params.items())

@@ -12,16 +12,18 @@ from pytest_gpucomm.ranks.messages import PHASES, Outcome, Reported
 from pytest_gpucomm.ranks.output import clipped
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|id='\d+'")
+_KNOWN_TO_PYTEST = ("nodeid", "location", "keywords")
 
 
-def reported(report: pytest.TestReport, error: BaseException | None) -> Reported:
+def reported(rank: int, report: pytest.TestReport, error: BaseException | None) -> Reported:
     outcome = _outcome(report, error)
     data = internals.report_to_data(report)
-    data |= {"keywords": {}, "sections": [(title, clipped(text)) for title, text in report.sections]}
+    data["sections"] = [(title, clipped(text)) for title, text in report.sections]
     return Reported(
+        rank,
         PHASES.index(report.when or "call"),
         outcome,
-        plain(data),
+        {name: plain(value) for name, value in data.items() if name not in _KNOWN_TO_PYTEST},
         waiting=str(error) if outcome == "left" else "",
         sticky=_is_sticky(error),
         evidence=None if report.passed else ledger.current,

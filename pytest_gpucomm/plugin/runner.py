@@ -43,6 +43,8 @@ class Ran(NamedTuple):
 
 class Runner:
     def __init__(self, config: pytest.Config) -> None:
+        if is_one_of_several_on_a_host(os.environ):
+            raise pytest.UsageError(_LAUNCHED_TWICE)
         self._config = config
         self._pools = Pools(config)
         self._first_to_fail: dict[Exception, pytest.Item] = {}
@@ -65,7 +67,6 @@ class Runner:
 
     def hosts(self, item: pytest.Item, job: Job) -> list[str]:
         """Where the launcher puts each rank of such a job. Empty if they cannot start, which `run` will report."""
-        _refuse_copies()
         internals.take_over_timeout(item)
         try:
             return self._pools.acquire(self._pools.key(item, job), item, job).hosts
@@ -73,7 +74,6 @@ class Runner:
             return []
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None, job: Job) -> Ran:
-        _refuse_copies()
         inline = settings(self._config).inline and job.size == 1 and not job.env
         timeouts = {} if inline else internals.take_over_timeout(item)
         with lease(run_folder(self._config), job.leases) if self._worker and job.leases else nullcontext():
@@ -116,10 +116,11 @@ class Runner:
             skip = made(item, SETUP)
             skip.outcome, skip.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")
             return Ran([skip, made(item, TEARDOWN)], Evidence(), "")
-        file, names = address(item)
-        order = Order(job, file, names, _finished_scopes(item, nextitem), together=file != pool.file)
-        pool.file = file
+        next_name = nextitem.name if nextitem and nextitem.parent is item.parent else ""
+        scopes = _finished_scopes(item, nextitem)
+        order = Order(job, *address(item), item.location, scopes, next_name, agreed=pool.agreed_on is item)
         attempt = self._attempt(key, pool, order, limits)
+        pool.agreed_on = nextitem if attempt.agreed_on_next else None
         warn_again(item, attempt.warnings)
         evidence = Evidence()
         for _, part in sorted(attempt.evidence.items()):
@@ -144,11 +145,6 @@ class Runner:
         if attempt.exited:
             pytest.exit(*attempt.exited)
         return attempt
-
-
-def _refuse_copies() -> None:
-    if is_one_of_several_on_a_host(os.environ):
-        raise pytest.UsageError(_LAUNCHED_TWICE)
 
 
 def _check_hosts(item: pytest.Item, job: Job, hosts: int) -> None:

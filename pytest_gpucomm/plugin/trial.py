@@ -8,7 +8,6 @@ import pytest
 
 from pytest_gpucomm.evidence import Evidence
 from pytest_gpucomm.machine.topology import Topology
-from pytest_gpucomm.plugin.builtin import family
 from pytest_gpucomm.plugin.planning import Plan
 from pytest_gpucomm.plugin.replay import replay_command
 from pytest_gpucomm.plugin.settings import Settings
@@ -41,7 +40,7 @@ class Trial:
         asked = needs.libraries + [each.name for each in needs.conditions + needs.implied if not each.negated]
         result = Result(
             id=self.item.nodeid,
-            family=family(self.item),
+            family=self.plan.family,
             outcome=outcome,
             factors=self.plan.factors,
             bytes_verified=evidence.bytes_verified,

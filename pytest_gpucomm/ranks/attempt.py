@@ -57,14 +57,19 @@ class Attempt:
         self._allowed = 0.0
         self._collective = False
         self._leaving = False
-        self._together = True
+        self._began = False
+        self._next_parameters: set[str | None] = set()
+
+    @property
+    def agreed_on_next(self) -> bool:
+        return len(self._next_parameters) == 1 and None not in self._next_parameters
 
     def run(self, order: Order, limits: Limits) -> None:
-        self._limits, self._together = limits, order.together
+        self._limits, self._began = limits, order.agreed
         self._collective = bool(COLLECTIVE_LIBRARIES.intersection(order.job.libraries))
         self._crew.stacks.clear()  # a child that an earlier test forked and terminated has left its own
         self._crew.broadcast(order)
-        self._follow(limits.start)
+        self._follow(limits.test if order.agreed else limits.start)
         reported = [event for event in self.events if isinstance(event, Reported)]
         setups = {event.outcome for event in reported if event.phase == SETUP}
         quits = [(event.phase, event.outcome) for event in reported if event.outcome not in ("passed", "xpassed")]
@@ -75,7 +80,7 @@ class Attempt:
 
     def see_off(self, patience: float) -> None:
         """Follows ranks that have been told to stop."""
-        self._leaving = True
+        self._leaving = self._began = True
         for rank in range(self._crew.size):
             self._hub.advance(rank, TEARDOWN, quitting=False)
         self._follow(patience)
@@ -112,6 +117,7 @@ class Attempt:
         elif isinstance(message, messages.Finished):
             self.evidence[rank] = message.evidence
             self.warnings += message.warnings
+            self._next_parameters.add(message.next_parameters)
             self._keep_output(rank)
             self._advance(rank, DONE, quitting=False)
         elif isinstance(message, messages.Exited):
@@ -128,17 +134,14 @@ class Attempt:
         if not problem and not self.broken and len({ready.parameters for ready in self._ready.values()}) > 1:
             problem = "the ranks collected different parameters for this test: make them the same in every process\n"
             problem += grouped({rank: f"has {ready.parameters}" for rank, ready in self._ready.items()})
-        if self._together:
-            self._crew.broadcast(Proceed(not problem and not self.broken))
-        elif problem:  # they have started, and may wait for each other
-            self.broken, self._grace_deadline = True, time.monotonic() + GRACE
-        self.started = time.time()
+        self._crew.broadcast(Proceed(not problem and not self.broken))
+        self._began, self.started = True, time.time()
         self._allow(self._limits.test)
         if problem:
             self.events.insert(0, Incident(SETUP, problem))
 
     def _record(self, rank: int, reported: Reported) -> None:
-        self.events.append(reported._replace(rank=rank))
+        self.events.append(reported)
         if reported.evidence:
             self.evidence[rank] = reported.evidence
         if reported.outcome not in ("passed", "xpassed"):
@@ -159,7 +162,7 @@ class Attempt:
             text = f"{stacks.ending(ended)}\n{stacks.stack(self._crew.stacks[rank])}".rstrip()
             self.events.append(Incident(min(self._hub.phases[rank], TEARDOWN), text, rank))
         self._advance(rank, DONE, quitting=not clean)
-        if not self._leaving and rank not in self._ready:
+        if not self._began and rank not in self._ready:
             self._note_ready(rank, Ready("", "", ""))
 
     def _advance(self, rank: int, phase: int, *, quitting: bool) -> None:
@@ -193,8 +196,7 @@ class Attempt:
         if rank in self._hub.waiting:
             state = f"waiting for {named(absent)} in {self._hub.waiting[rank].operation}"
         else:
-            began = self._leaving or len(self._ready) == self._crew.size
-            place = PHASES[self._hub.phases[rank]].replace("call", "the test") if began else "collection"
+            place = PHASES[self._hub.phases[rank]].replace("call", "the test") if self._began else "collection"
             state = f"still in {place}"
             if not timed_out and self._hub.quitters and rank not in self._hub.quitters:
                 state += f" {GRACE:g} s later, probably waiting for {named(self._hub.quitters[:1])}"

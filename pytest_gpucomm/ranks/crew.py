@@ -20,7 +20,7 @@ from pytest_gpucomm.ranks.messages import Briefing
 from pytest_gpucomm.ranks.output import KEPT, Clip, Echo, Lines
 from pytest_gpucomm.ranks.relay import KEY, LAUNCHER, Command, Kind
 
-STREAMS = {Kind.STDOUT: "stdout", Kind.STDERR: "stderr"}
+STREAMS: tuple[Kind, ...] = ("stdout", "stderr")
 
 _WARDEN = [sys.executable, "-P", "-m", f"{__package__}.warden"]
 _KILL_PATIENCE = 1.0  # Ctrl-C waits this long at most
@@ -82,18 +82,18 @@ class Crew:
             )
         if launcher:
             self._wardens[LAUNCHER] = wire
-            self._tell(LAUNCHER, Kind.START, self._listen(launcher, folder))
+            self._tell(LAUNCHER, "start", self._listen(launcher, folder))
         else:
             for rank in range(self.size):
                 self._enlist(rank, wire)
 
     def send(self, rank: int, message: object) -> None:
-        self._tell(rank, Kind.CONTROL, pack(message))
+        self._tell(rank, "control", pack(message))
 
     def broadcast(self, message: object) -> None:
         packed = pack(message)
         for rank in range(self.size):
-            self._tell(rank, Kind.CONTROL, packed)
+            self._tell(rank, "control", packed)
 
     def receive(self, deadline: float) -> tuple[int, Any] | None:
         """The next message and its rank. All that the rank printed before is then in `take_output`."""
@@ -112,10 +112,10 @@ class Crew:
             pass
 
     def take_output(self, rank: int) -> dict[str, str]:
-        taken = {}
-        for kind, name in STREAMS.items():
+        taken: dict[str, str] = {}
+        for kind in STREAMS:
             if clip := self._output.pop((rank, kind), None):
-                taken[name] = str(clip)
+                taken[kind] = str(clip)
                 if lines := self._lines.get((rank, kind)):
                     lines.flush()
         return taken
@@ -123,7 +123,7 @@ class Crew:
     def fetch_stacks(self, ranks: list[int]) -> None:
         for rank in ranks:
             self.stacks.pop(rank, None)
-            self._tell(rank, Kind.STACK, None)
+            self._tell(rank, "stack", None)
         deadline = time.monotonic() + _STACK_PATIENCE + 0.01 * len(ranks)
         while (now := time.monotonic()) < deadline:
             before = dict(self.stacks)
@@ -195,7 +195,7 @@ class Crew:
 
     def _enlist(self, rank: int, warden: Wire) -> None:
         self._wardens[rank] = warden
-        self._tell(rank, Kind.START, self._command)
+        self._tell(rank, "start", self._command)
         self.send(rank, self._briefing._replace(rank=rank))
 
     def _watch(self, wire: Wire) -> Wire:
@@ -208,7 +208,7 @@ class Crew:
         self._open.remove(wire)
         self._selector.unregister(wire.socket)
         wire.socket.close()
-        self._heard.extend((rank, Kind.ENDED, None) for rank, warden in self._wardens.items() if warden is wire)
+        self._heard.extend((rank, "ended", None) for rank, warden in self._wardens.items() if warden is wire)
 
     def _tell(self, rank: int, kind: Kind, value: object) -> None:
         if (wire := self._wardens.get(rank)) and wire in self._open:
@@ -229,7 +229,7 @@ class Crew:
         try:
             if events & selectors.EVENT_READ:
                 wire.read()
-                if wire.inbox and wire.inbox[-1][1] == Kind.DYING:  # a warden says nothing else after it
+                if wire.inbox and wire.inbox[-1][1] == "dying":  # a warden says nothing else after it
                     self._dying[wire] = wire.inbox[-1][2]
                 self._heard.extend(wire.inbox)
                 wire.inbox.clear()
@@ -242,17 +242,17 @@ class Crew:
             self._forget(wire)
 
     def _sort(self, rank: int, kind: Kind, value: Any) -> None:
-        if kind == Kind.CONTROL:
+        if kind == "control":
             self._partial[rank] += value
             self._messages.extend((rank, message) for message in unpack(self._partial[rank]))
         elif kind in STREAMS:
             self._output.setdefault((rank, kind), Clip()).add(value)
             if self._echo and rank != LAUNCHER:
-                self._lines.setdefault((rank, kind), Lines(partial(self._echo, rank, kind == Kind.STDERR))).add(value)
-        elif kind == Kind.STACK:
+                self._lines.setdefault((rank, kind), Lines(partial(self._echo, rank, kind == "stderr"))).add(value)
+        elif kind == "stack":
             self.stacks[rank] = (self.stacks[rank] + value)[-8 * KEPT :]
-        elif kind == Kind.ENDED and rank not in self.ended:
+        elif kind == "ended" and rank not in self.ended:
             self.ended[rank] = Ended(value)
             self._messages.append((rank, self.ended[rank]))
-        elif kind == Kind.WORLD and value != self.size:
+        elif kind == "world" and value != self.size:
             self._messages.append((LAUNCHER, Miscounted(value)))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 MAX_RANKS = 1024
 
 
-class Job(Struct, kw_only=True):
+class Job(Struct):
     nodeid: str
     size: int
     seed: int  # the run's seed, or that of this pass of a soak

@@ -35,8 +35,10 @@ class Order(NamedTuple):
     job: Job
     path: str
     names: tuple[str, ...]  # from the file down to the test. Plugins rewrite node ids.
+    location: tuple[str, int | None, str]  # slow to work out
     finished_scopes: int  # how many nodes, from the test upwards, the next test does not share
-    together: bool  # wait for `Proceed`: the ranks have a file to import, which takes each its own time
+    next_name: str  # that of the next test, if it is in the same class or module
+    agreed: bool  # the ranks all found this test in advance, with equal parameters: they skip `Ready` and `Proceed`
 
 
 class Ready(NamedTuple):
@@ -52,6 +54,7 @@ class Proceed(NamedTuple):
 
 
 class Reported(NamedTuple):
+    rank: int
     phase: int
     outcome: Outcome
     report: dict[str, Any]
@@ -59,7 +62,6 @@ class Reported(NamedTuple):
     sticky: bool = False
     evidence: Evidence | None = None  # so far, in case the rank does not live to finish
     subtest: str = ""  # the name of a subtest that failed, after which the phase goes on
-    rank: int = 0  # filled in by pytest
 
 
 class Warned(NamedTuple):
@@ -73,6 +75,7 @@ class Warned(NamedTuple):
 class Finished(NamedTuple):
     evidence: Evidence
     warnings: list[Warned]
+    next_parameters: str | None  # `None` if the rank has no test of the `next_name`
 
 
 class Exited(NamedTuple):

@@ -30,7 +30,7 @@ class Pool:
         self.crew = crew
         self.hosts: list[str] = []  # by rank
         self.limits: list[dict[str, str]] = []  # by rank
-        self.file = ""  # that of its latest test
+        self.agreed_on: object = None  # the test that can follow the latest without the ranks getting ready
         self.machines: list[Topology] = []  # of the hosts other than pytest's
 
     def start(self, env: dict[str, str], launcher: Launcher | None, folder: Path, patience: float) -> None:

@@ -1,7 +1,6 @@
 """What pytest and a warden say to each other. Each message is a rank, a kind and a value."""
 
-from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 LAUNCHER = -1  # stands for the rank where a warden's child is the launcher
 
@@ -10,16 +9,16 @@ STACK_FD = "GPUCOMM_STACK_FD"
 SCRATCH = "GPUCOMM_SCRATCH"  # a folder that goes when the rank does
 KEY = "OMPI_GPUCOMM_KEY"  # Open MPI passes only variables with this prefix to other hosts
 
-
-class Kind(IntEnum):
-    CONTROL = 0  # bytes between pytest and the rank, which the warden does not read
-    STDOUT = 1
-    STDERR = 2
-    STACK = 3  # a request for the rank's stack, or a piece of it
-    START = 4  # a `Command`
-    WORLD = 5  # how many processes the launcher says that it started
-    ENDED = 6  # the exit code, negative for a signal
-    DYING = 7  # the names of the processes that SIGKILL has not ended yet, repeated for as long as there are any
+Kind = Literal[
+    "control",  # bytes between pytest and the rank, which the warden does not read
+    "stdout",
+    "stderr",
+    "stack",  # a request for the rank's stack, or a piece of it
+    "start",  # a `Command`
+    "world",  # how many processes the launcher says that it started
+    "ended",  # the exit code, negative for a signal
+    "dying",  # the names of the processes that SIGKILL has not ended yet, repeated for as long as there are any
+]
 
 
 class Command(NamedTuple):

@@ -21,6 +21,7 @@ from pytest_gpucomm.channel.wire import Wire
 from pytest_gpucomm.ranks.relay import CONTROL_FD, KEY, LAUNCHER, SCRATCH, STACK_FD, Command, Kind
 from pytest_gpucomm.ranks.segments import Segments
 
+_PIPES: tuple[Kind, ...] = ("stdout", "stderr", "stack")
 _PIPE_SIZE = 1 << 20  # no pipe holds more, so one read empties it
 _KILL_PATIENCE = 0.3
 _LAUNCHER_PATIENCE = 0.5
@@ -63,7 +64,7 @@ class Warden:
         time.sleep(_STACK_PATIENCE)
         for rank in self._children:
             self._pass_control(rank)
-            self._pass_output(rank, *Kind)
+            self._pass_output(rank, *_PIPES)
 
     def end_all(self) -> None:
         if launcher := self._children.get(LAUNCHER):
@@ -80,7 +81,7 @@ class Warden:
         shutil.rmtree(self._scratch, ignore_errors=True)
         with suppress(OSError):  # pytest has stopped listening
             while dying:
-                self._pytest.send((LAUNCHER, Kind.DYING, [_name(pid, ranks.get(pid, LAUNCHER)) for pid in dying]))
+                self._pytest.send((LAUNCHER, "dying", [_name(pid, ranks.get(pid, LAUNCHER)) for pid in dying]))
                 time.sleep(_KILL_PATIENCE)
                 dying = posix.kill_descendants(0)
 
@@ -88,11 +89,11 @@ class Warden:
         self._pytest.read()
         while self._pytest.inbox:
             rank, kind, value = self._pytest.inbox.popleft()
-            if kind == Kind.START:
+            if kind == "start":
                 self._start(rank, value)
-            elif kind == Kind.STACK and rank in self._children:
+            elif kind == "stack" and rank in self._children:
                 posix.request_stack(self._children[rank].pid)
-            elif kind == Kind.CONTROL and rank in self._controls:
+            elif kind == "control" and rank in self._controls:
                 with suppress(OSError):  # the rank has died, which `_bury` reports
                     self._controls[rank].send_packed(value)
                     self._controls[rank].flush_later(self._selector)
@@ -102,13 +103,13 @@ class Warden:
         try:
             self._spawn(rank, command)
         except OSError as error:
-            self._pytest.send((rank, Kind.STDERR, f"{error}\n".encode()))
-            self._pytest.send((rank, Kind.ENDED, _CANNOT_EXECUTE))
+            self._pytest.send((rank, "stderr", f"{error}\n".encode()))
+            self._pytest.send((rank, "ended", _CANNOT_EXECUTE))
 
     def _spawn(self, rank: int, command: Command) -> None:
         ours, theirs = socket.socketpair()
-        pipes = {kind: os.pipe() for kind in (Kind.STDOUT, Kind.STDERR, Kind.STACK)}
-        handed = {} if rank == LAUNCHER else {CONTROL_FD: theirs.fileno(), STACK_FD: pipes[Kind.STACK][1]}
+        pipes = {kind: os.pipe() for kind in _PIPES}
+        handed = {} if rank == LAUNCHER else {CONTROL_FD: theirs.fileno(), STACK_FD: pipes["stack"][1]}
         for fd in handed.values():
             os.set_inheritable(fd, True)
         try:
@@ -117,8 +118,8 @@ class Warden:
                 env={**os.environ, **command.env, SCRATCH: self._scratch, **{n: str(fd) for n, fd in handed.items()}},
                 cwd=command.cwd,
                 stdin=subprocess.DEVNULL,
-                stdout=pipes[Kind.STDOUT][1],
-                stderr=pipes[Kind.STDERR][1],
+                stdout=pipes["stdout"][1],
+                stderr=pipes["stderr"][1],
                 close_fds=False,  # MPI reaches its launcher through a descriptor that we inherited
             )
         finally:
@@ -163,7 +164,7 @@ class Warden:
             count = 0
         if count:
             self._segments.watch(child.pid for child in self._children.values())
-            self._pytest.send((rank, Kind.CONTROL, bytes(self._buffer[:count])))
+            self._pytest.send((rank, "control", bytes(self._buffer[:count])))
         else:
             self._selector.unregister(self._controls.pop(rank).socket)
             control.socket.close()
@@ -175,8 +176,8 @@ class Warden:
             child = self._children.pop(rank)
             child.returncode = codes[child.pid]
             self._pass_control(rank)
-            self._pass_output(rank, *Kind)
-            self._pytest.send((rank, Kind.ENDED, child.returncode))
+            self._pass_output(rank, *_PIPES)
+            self._pytest.send((rank, "ended", child.returncode))
 
 
 def _name(pid: int, rank: int) -> str:
@@ -200,7 +201,7 @@ def _call_home(host: str, path: str, *addresses: str) -> Wire:
         except OSError as error:
             refusals.append(f"{address}: {error}")
         else:
-            wire.send((rank, Kind.WORLD, size))
+            wire.send((rank, "world", size))
             return wire
     sys.exit(f"{socket.gethostname()} cannot reach pytest ({'; '.join(refusals) or 'its host has no IPv4 address'}).")
 

@@ -231,8 +231,9 @@ def test_ranks_that_collect_differently_fail_with_the_cause(project):
     project.write("""
         pytestmark = pytest.mark.gpu_ranks(2)
 
-        @pytest.mark.parametrize("value", [os.getpid()], ids=["pid"])
-        def test_value(value): pass
+        @pytest.mark.parametrize("value", [os.getpid(), 1, os.getpid()], ids=["pid", "equal", "later"])
+        def test_value(value, request):
+            open(f"ran-{request.node.callspec.id}", "w").close()
 
         @pytest.mark.parametrize("value", [os.getpid()])
         def test_id(value): pass
@@ -245,8 +246,10 @@ def test_ranks_that_collect_differently_fail_with_the_cause(project):
     project.write(in_rank.format("import no_such_module", "test_import"), "test_import.py")
     project.write(in_rank.format("os.abort()", "test_crash"), "test_last.py")
     cases = project.run().cases
-    assert "the ranks collected different parameters" in cases.pop("test_value[pid]").text
+    for name in "test_value[pid]", "test_value[later]":
+        assert "the ranks collected different parameters" in cases.pop(name).text
+    assert [file.name for file in project.path.glob("ran-*")] == ["ran-equal"]
     assert "ranks 0, 1: did not collect test_id[" in cases.pop(next(name for name in cases if "test_id" in name)).text
     assert cases.pop("test_import").text.count("No module named 'no_such_module'") == 1
     assert "ranks 0, 1 died of SIGABRT" in cases.pop("test_crash").text
-    assert [case.outcome for case in cases.values()] == ["passed"] * 6
+    assert [case.outcome for case in cases.values()] == ["passed"] * 7
