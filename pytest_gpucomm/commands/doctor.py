@@ -34,7 +34,7 @@ def run(options: Namespace) -> int:
 
 def _examine_this_machine() -> Diagnosis:
     from pytest_gpucomm.doctor.live import examine_machine
-    from pytest_gpucomm.probe import detect
+    from pytest_gpucomm.probe.detection import detect
     from pytest_gpucomm.probe.host import read_host
 
     return examine_machine(detect(), read_host())

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from pytest_gpucomm.logs import plain, read_topology
+from pytest_gpucomm.logs import plain
+from pytest_gpucomm.logs.topology import read_topology
 from pytest_gpucomm.machine.topology import GpuInfo, Topology
 from pytest_gpucomm.units import counted, rounded_size
 
@@ -25,7 +26,7 @@ def run(options: Namespace) -> int:
     if options.files:
         machine = read_topology(options.files)
     else:
-        from pytest_gpucomm.probe import detect
+        from pytest_gpucomm.probe.detection import detect
 
         machine = detect()
     if options.json:

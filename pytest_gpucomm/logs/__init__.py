@@ -1,6 +1,5 @@
 """Readers for the text that people paste: nvidia-smi's tables, RDMA port listings and UCX's log."""
 
 from pytest_gpucomm.logs.text import plain
-from pytest_gpucomm.logs.topology import read_topology
 
-__all__ = ["plain", "read_topology"]
+__all__ = ["plain"]

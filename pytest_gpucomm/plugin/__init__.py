@@ -10,7 +10,7 @@ import pytest
 
 from pytest_gpucomm.plugin import settings as options
 from pytest_gpucomm.plugin.fixtures import *  # noqa: F403
-from pytest_gpucomm.plugin.recognition import BUILTIN_FOLDER, MARKERS, RESULT, SUITE, is_ours
+from pytest_gpucomm.plugin.recognition import BUILTIN_FOLDER, MARKERS, RESULT, SUITE, is_ours, may_multiply
 
 if TYPE_CHECKING:
     from pytest_gpucomm.plugin.recorder import Recorder
@@ -81,7 +81,7 @@ def pytest_pycollect_makeitem(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if is_ours(metafunc.definition):
+    if may_multiply(metafunc.definition):
         from pytest_gpucomm.plugin.parameters import parametrize
 
         parametrize(metafunc)
@@ -90,6 +90,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if any(map(is_ours, items)):
+        if not (options.settings(config).rank or config.option.collectonly or hasattr(config, "workerinput")):
+            from pytest_gpucomm.plugin import head_start
+
+            head_start.begin(config, items[0])
         from pytest_gpucomm.plugin.needs import check_markers
 
         check_markers(items)

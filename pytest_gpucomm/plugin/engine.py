@@ -98,7 +98,7 @@ class Engine:
 
     def _remember_settings(self, evidence: Evidence) -> None:
         if evidence.settings:
-            from pytest_gpucomm.probe import masked_settings
+            from pytest_gpucomm.probe.settings import masked_settings
 
             self.ending.settings |= masked_settings(evidence.settings)
 

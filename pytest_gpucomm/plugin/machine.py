@@ -6,6 +6,7 @@ import platform
 import shutil
 import tempfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +26,12 @@ class _Known:
     file: Path
     parents: Topology | None = None
     own: Topology | None = None
+    mpi: Topology | None = None
     rank_env: dict[str, str] | None = None
+
+    @property
+    def is_detected(self) -> bool:
+        return self.own is not None or self.file.exists()
 
 
 _KNOWN = pytest.StashKey[_Known]()
@@ -46,9 +52,22 @@ def own_topology(config: pytest.Config) -> Topology:
     return known.own
 
 
+def mpi_topology(config: pytest.Config) -> Topology:
+    """At least the machine's MPI. Tests that need no more do not wait for the NVIDIA driver."""
+    known = _known(config)
+    if known.mpi is None and not known.is_detected:
+        from pytest_gpucomm.plugin.head_start import mpi_child
+        from pytest_gpucomm.probe.detection import detect_mpi
+
+        with suppress(OSError):  # the whole detection has words for it
+            known.mpi = detect_mpi(mpi_child(config))
+    return known.mpi or topology(config)
+
+
 def topology_if_known(config: pytest.Config) -> Topology:
     """What the run has detected so far, which may be nothing."""
-    return topology(config) if _known(config).file.exists() else Topology(hostname=platform.node())
+    known = _known(config)
+    return topology(config) if known.is_detected else known.mpi or Topology(hostname=platform.node())
 
 
 def rank_env(config: pytest.Config) -> dict[str, str]:
@@ -91,7 +110,7 @@ def _shared(config: pytest.Config, file: Path) -> Topology:
 
 
 def _detect(config: pytest.Config) -> Topology:
-    from pytest_gpucomm.probe import detect, with_real_libraries
+    from pytest_gpucomm.probe.detection import detect, with_real_libraries
     from pytest_gpucomm.sim.machines import simulated_machine
 
     name = settings(config).sim

@@ -13,7 +13,7 @@ from pytest_gpucomm.machine.conditions import Condition, unmet
 from pytest_gpucomm.machine.known_bad import KnownBad, for_host
 from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.plugin.builtin import family
-from pytest_gpucomm.plugin.machine import topology
+from pytest_gpucomm.plugin.machine import mpi_topology, topology
 from pytest_gpucomm.plugin.needs import RANKS_PARAMETER, Needs
 from pytest_gpucomm.plugin.settings import settings
 from pytest_gpucomm.ranks.job import Job
@@ -107,7 +107,8 @@ class Planner:
         if self.run.launcher and needs.count:  # only the ranks know where it put them
             conditions = tuple(each for each in conditions if each.name != "nodes")
         if conditions and conditions not in self._unmet:
-            self._unmet[conditions] = unmet(conditions, topology(self.config), every_pair=False)
+            detect = mpi_topology if all(each.name == "mpi" for each in conditions) else topology
+            self._unmet[conditions] = unmet(conditions, detect(self.config), every_pair=False)
         if reasons := self._unmet.get(conditions):
             raise Unavailable("; ".join(reasons))
 

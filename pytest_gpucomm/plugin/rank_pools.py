@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -9,18 +10,19 @@ import pytest
 
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.machine.topology import Topology
-from pytest_gpucomm.plugin import internals
-from pytest_gpucomm.plugin.machine import rank_env, run_folder, topology
+from pytest_gpucomm.plugin import head_start, internals
+from pytest_gpucomm.plugin.machine import mpi_topology, rank_env, run_folder, topology
 from pytest_gpucomm.plugin.rank_collection import argument
 from pytest_gpucomm.plugin.recognition import is_ours
 from pytest_gpucomm.plugin.settings import RANK_PLUGIN, settings
 from pytest_gpucomm.ranks.attempt import COLLECTIVE_LIBRARIES
 from pytest_gpucomm.ranks.crew import Crew, Launcher
 from pytest_gpucomm.ranks.job import Job
-from pytest_gpucomm.ranks.launchers import outside_any_job, parse_launcher
+from pytest_gpucomm.ranks.launchers import parse_launcher
 from pytest_gpucomm.ranks.messages import Briefing
 from pytest_gpucomm.ranks.pool import CannotStart, Pool
 from pytest_gpucomm.ranks.relay import Command
+from pytest_gpucomm.ranks.warden_process import PYTESTS_OWN
 
 WARM_POOLS = 4
 WARM_RANKS = 16  # for the whole run; each may hold a CUDA context on the GPUs that it has used
@@ -31,7 +33,6 @@ _RANK = (  # importing pytest leaves no garbage, so `rank` turns collection on o
     "import pytest; sys.exit(pytest.main())"
 )
 _FORWARDED = ("GPUCOMM_", "PYTEST_", "PYTHON")  # not every launcher passes the environment on
-_PYTESTS_OWN = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST")
 
 
 class Key(NamedTuple):
@@ -83,8 +84,9 @@ class Pools:
         try:
             launcher = self._launcher(job)
             pool = self._warm[key] = Pool(Crew(job.size, self._command(job), self._briefing(item.session), self._echo))
-            inherited = {name: value for name, value in os.environ.items() if not name.startswith(_PYTESTS_OWN)}
-            pool.start(outside_any_job(inherited), launcher, run_folder(self._config), start_patience(job))
+            pool.start(
+                partial(head_start.warden, self._config), launcher, run_folder(self._config), start_patience(job)
+            )
         except CannotStart as error:
             self._unstartable[key] = error
             self.kill(key)
@@ -169,14 +171,14 @@ class Pools:
             return None
         from pytest_gpucomm.transports import mpi
 
-        return Launcher(*mpi.launcher(topology(self._config)), remote=False)
+        return Launcher(*mpi.launcher(mpi_topology(self._config)), remote=False)
 
     def _command(self, job: Job) -> Command:
         config = self._config
         env = {
             name: value
             for name, value in os.environ.items()
-            if name.startswith(_FORWARDED) and not name.startswith(_PYTESTS_OWN)
+            if name.startswith(_FORWARDED) and not name.startswith(PYTESTS_OWN)
         }
         if not env.get("PYTHONHASHSEED", "").isdecimal():  # parameters from a set must come in one order
             env["PYTHONHASHSEED"] = str(settings(config).seed)

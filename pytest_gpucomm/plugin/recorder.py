@@ -20,7 +20,7 @@ from pytest_gpucomm.plugin.rank_signals import interrupt_on_sigterm
 from pytest_gpucomm.plugin.recognition import RESULT
 from pytest_gpucomm.plugin.settings import flag, settings
 from pytest_gpucomm.plugin.soak import PROGRESS, Progress
-from pytest_gpucomm.probe import error_counters
+from pytest_gpucomm.probe.detection import error_counters
 from pytest_gpucomm.results import store
 from pytest_gpucomm.results.compare import comparable, compare, comparison_lines
 from pytest_gpucomm.results.lines import Line, safe

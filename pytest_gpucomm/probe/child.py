@@ -1,8 +1,6 @@
 """Runs a generator in a child process and keeps the last value that it yielded, however the child ends."""
 
-import faulthandler
 import os
-import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -10,22 +8,19 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
-import msgspec
+from pytest_gpucomm.probe.answering import ANSWER
 
 T = TypeVar("T")
 
-_START = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(*sys.argv[2:])"
+_START = f"import sys; sys.path.append(sys.argv[1]); from {__package__}.answering import serve; serve(*sys.argv[2:])"
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
-_ANSWER = b"gpucomm-answer "
 _GRACE = 1.0
 
 
-@dataclass
-class Child:
+class Child(NamedTuple):
     process: subprocess.Popen[bytes]
     reaper: threading.Thread
     answers: IO[bytes]
@@ -38,9 +33,11 @@ class Child:
         return self.process.returncode
 
     def answer(self, kind: type[T], default: T) -> T:
+        import msgspec  # not needed to start a child, which can then load alongside it
+
         self.answers.seek(0)
-        complete = [line for line in self.answers if line.startswith(_ANSWER) and line.endswith(b"\n")]
-        return msgspec.json.decode(complete[-1].removeprefix(_ANSWER), type=kind) if complete else default
+        complete = [line for line in self.answers if line.startswith(ANSWER) and line.endswith(b"\n")]
+        return msgspec.json.decode(complete[-1].removeprefix(ANSWER), type=kind) if complete else default
 
     def last_words(self) -> str:
         self.noise.seek(max(0, self.noise.seek(0, os.SEEK_END) - 200))
@@ -56,7 +53,7 @@ class Child:
 @contextmanager
 def start(job: str, *arguments: str, timeout: float, env: Mapping[str, str]) -> Iterator[Child]:
     """Starts `job`, a `module:generator` of this package, and kills it on leaving."""
-    command = [sys.executable, "-P", "-c", _START, _PACKAGE_PARENT, job, str(timeout), *arguments]
+    command = [sys.executable, "-P", "-c", _START, _PACKAGE_PARENT, job, str(timeout + _GRACE), *arguments]
     # Unlike a pipe, a file neither fills up nor is held open by a grandchild. Appending leaves us free to seek.
     with tempfile.TemporaryFile("a+b") as answers, tempfile.TemporaryFile("a+b") as noise:
         process = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=answers, stderr=noise, env=env)
@@ -70,15 +67,3 @@ def start(job: str, *arguments: str, timeout: float, env: Mapping[str, str]) -> 
             finally:
                 process.kill()
                 reaper.join(_GRACE)
-
-
-def serve(job: str, timeout: str, *arguments: str) -> None:
-    """The child's side."""
-    # Ends a stuck child whose parent was killed. This watchdog needs no GIL.
-    faulthandler.dump_traceback_later(min(float(timeout) + _GRACE, 1e6), exit=True)
-    with os.fdopen(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)
-        for answer in pkgutil.resolve_name(f"{__package__}.{job}")(*arguments):
-            answers.write(b"\n" + _ANSWER + msgspec.json.encode(answer) + b"\n")
-            answers.flush()
-    os._exit(0)  # the driver's exit handlers can be slow, or hang

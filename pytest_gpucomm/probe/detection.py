@@ -2,23 +2,25 @@
 
 import os
 import platform
-import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from pytest_gpucomm.machine.topology import Topology
-from pytest_gpucomm.probe import child
+from pytest_gpucomm.probe import child, mpi
 from pytest_gpucomm.probe.settings import masked_settings
 
 _MPI_PATIENCE = 15.0
-# With these, MPI_Init would join the job that launched pytest, and spend its one connection.
-_LAUNCHER_VARIABLE = re.compile(r"PMI_|PMIX_(?!MCA_)|SLURM_|HYDRA_|OMPI_COMM_WORLD_|OMPI_MCA_(ess|orte)")
 
 
 def detect(*, timeout: float = 60, env: Mapping[str, str] | None = None) -> Topology:
     """This machine, as a process with the whole environment `env` sees it. Failures end up in `problem`."""
     return _survey("survey:machine", timeout, os.environ if env is None else env)
+
+
+def detect_mpi(asked: child.Child) -> Topology:
+    """Only the MPI that `mpi.ask` finds, which leaves the NVIDIA driver alone."""
+    return _with_host(_mpi_facts(asked, gpu=False), os.environ)
 
 
 def with_real_libraries(simulated: Topology) -> Topology:
@@ -49,25 +51,29 @@ def error_counters(topology: Topology, *, timeout: float = 20) -> dict[str, int]
 
 
 def _survey(job: str, timeout: float, env: Mapping[str, str]) -> Topology:
-    singleton = {name: value for name, value in env.items() if not _LAUNCHER_VARIABLE.match(name)}
     try:
-        with (
-            child.start(job, timeout=timeout, env=env) as surveyor,
-            child.start("mpi:describe", timeout=timeout, env=singleton) as mpi,
-        ):
+        with child.start(job, timeout=timeout, env=env) as surveyor, mpi.ask(env, timeout) as asked:
             status = surveyor.wait()
             topology = surveyor.answer(Topology, Topology())
             if status != 0:
                 topology.problem = _why_unfinished(status, timeout, surveyor.last_words())
-            mpi.tell("gpu" if topology.gpus else "no gpu")
-            mpi.wait(_MPI_PATIENCE)
-            found = mpi.answer(Topology, Topology())
+            found = _mpi_facts(asked, gpu=bool(topology.gpus))
             topology.libraries |= found.libraries
             topology.cuda_mpi, topology.mpi_library = found.cuda_mpi, found.mpi_library
     except OSError as error:
         topology = Topology(
             problem=f"GPU detection could not start ({error}): check the limits on processes and temporary files"
         )
+    return _with_host(topology, env)
+
+
+def _mpi_facts(asked: child.Child, *, gpu: bool) -> Topology:
+    asked.tell("gpu" if gpu else "no gpu")
+    asked.wait(_MPI_PATIENCE)
+    return asked.answer(Topology, Topology())
+
+
+def _with_host(topology: Topology, env: Mapping[str, str]) -> Topology:
     return replace(topology, hostname=platform.node(), kernel=platform.release(), settings=masked_settings(env))
 
 

@@ -4,7 +4,6 @@ import os
 import selectors
 import socket
 import subprocess
-import sys
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -19,10 +18,10 @@ from pytest_gpucomm.channel.wire import Wire, pack, unpack
 from pytest_gpucomm.ranks.messages import Briefing
 from pytest_gpucomm.ranks.output import KEPT, Clip, Echo, Lines
 from pytest_gpucomm.ranks.relay import KEY, LAUNCHER, Command, Kind
+from pytest_gpucomm.ranks.warden_process import WARDEN, WardenProcess
 
 STREAMS: tuple[Kind, ...] = ("stdout", "stderr")
 
-_WARDEN = [sys.executable, "-P", "-m", f"{__package__}.warden"]
 _KILL_PATIENCE = 1.0  # Ctrl-C waits this long at most
 _DYING_PATIENCE = 15.0  # a process with a CUDA context can take seconds to die on a busy GPU
 _STACK_PATIENCE = 0.4
@@ -66,20 +65,10 @@ class Crew:
         self._door: Door | None = None
         self._path: Path | None = None
 
-    def start(self, env: dict[str, str], launcher: Launcher | None, folder: Path) -> None:
+    def start(self, warden: WardenProcess, launcher: Launcher | None, folder: Path) -> None:
         """`folder` must be private."""
-        ours, theirs = socket.socketpair()
-        wire = self._watch(Wire(ours))
-        with theirs:
-            self._process = subprocess.Popen(
-                [*_WARDEN, str(theirs.fileno())],
-                env=env,
-                cwd=self._command.cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for pytest, which then ends the ranks
-            )
+        self._process = warden.process
+        wire = self._watch(Wire(warden.socket))
         if launcher:
             self._wardens[LAUNCHER] = wire
             self._tell(LAUNCHER, "start", self._listen(launcher, folder))
@@ -182,7 +171,7 @@ class Crew:
             self._door.listen(listener)
             addresses += [f"{host}:{listener.getsockname()[1]}" for host in [*posix.network_addresses(), LOOPBACK]]
         argv = [word.replace("{n}", str(self.size)) for word in launcher.argv]
-        warden = [*_WARDEN, posix.host_identity(), *addresses]
+        warden = [*WARDEN, posix.host_identity(), *addresses]
         return Command([*argv, *warden], {**launcher.env, KEY: key.hex()}, self._command.cwd)
 
     def _admit(self, rank: int, wire: Wire) -> None:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pytest_gpucomm.ranks.crew import Crew, Ended, Launcher, Miscounted
 from pytest_gpucomm.ranks.messages import Hello, Stop, Welcome
 from pytest_gpucomm.ranks.output import clipped
 from pytest_gpucomm.ranks.relay import LAUNCHER
+from pytest_gpucomm.ranks.warden_process import WardenProcess
 from pytest_gpucomm.units import counted
 
 _LAST_WORDS = 2048
@@ -33,9 +35,11 @@ class Pool:
         self.agreed_on: object = None  # the test that can follow the latest without the ranks getting ready
         self.machines: list[Topology] = []  # of the hosts other than pytest's
 
-    def start(self, env: dict[str, str], launcher: Launcher | None, folder: Path, patience: float) -> None:
+    def start(
+        self, warden: Callable[[], WardenProcess], launcher: Launcher | None, folder: Path, patience: float
+    ) -> None:
         try:
-            self.crew.start(env, launcher, folder)
+            self.crew.start(warden(), launcher, folder)
         except OSError as error:
             raise CannotStart(f"the ranks could not start: {error}") from None
         ranks = range(self.crew.size)

@@ -30,9 +30,9 @@ _CANNOT_EXECUTE = 127
 
 
 class Warden:
-    def __init__(self, wire: Wire, scratch: str) -> None:
+    def __init__(self, wire: Wire) -> None:
         self._pytest = wire
-        self._scratch = scratch
+        self._scratch = ""
         self._selector = selectors.DefaultSelector()
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._controls: dict[int, Wire] = {}
@@ -107,6 +107,7 @@ class Warden:
             self._pytest.send((rank, "ended", _CANNOT_EXECUTE))
 
     def _spawn(self, rank: int, command: Command) -> None:
+        self._scratch = self._scratch or tempfile.mkdtemp(prefix="gpucomm-ranks-")
         ours, theirs = socket.socketpair()
         pipes = {kind: os.pipe() for kind in _PIPES}
         handed = {} if rank == LAUNCHER else {CONTROL_FD: theirs.fileno(), STACK_FD: pipes["stack"][1]}
@@ -210,14 +211,9 @@ def main(arguments: list[str]) -> None:
     """Takes a connected descriptor, or pytest's host and the addresses at which it listens."""
     wire = Wire(socket.socket(fileno=int(arguments[0]))) if len(arguments) == 1 else _call_home(*arguments)
     wire.socket.set_inheritable(False)
-    warden = Warden(wire, tempfile.mkdtemp(prefix="gpucomm-ranks-"))
+    warden = Warden(wire)
     try:
         with suppress(ConnectionError, TimeoutError):
             warden.serve()
     finally:
         warden.end_all()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
-    os._exit(0)  # pytest and the launcher wait for this, and nothing is left to tidy

@@ -51,7 +51,7 @@ def simulated_machine(name: str) -> Topology:
 
 
 def _read(name: str) -> Topology:
-    from pytest_gpucomm.logs import read_topology  # a preset need not wait for the readers to load
+    from pytest_gpucomm.logs.topology import read_topology  # a preset need not wait for the readers to load
 
     if not os.path.exists(name):
         raise BadInput(

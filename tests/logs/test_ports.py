@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from logs.printed import ibstat, ibstatus, ibv_devinfo, pastes, port_lists, seeded, topo
 
 from pytest_gpucomm.errors import BadInput
-from pytest_gpucomm.logs import read_topology
+from pytest_gpucomm.logs.topology import read_topology
 from pytest_gpucomm.machine.topology import Port
 
 tools = st.sampled_from([ibv_devinfo, ibstat, ibstatus])

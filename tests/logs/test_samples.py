@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from pytest_gpucomm.errors import BadInput
-from pytest_gpucomm.logs import read_topology, ucx
+from pytest_gpucomm.logs import ucx
+from pytest_gpucomm.logs.topology import read_topology
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 

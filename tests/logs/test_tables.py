@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from logs.printed import LINKS, PROSE, TABLE_PASTES, TITLES, grid, labelled_pairs, p2p, pairs, seeded, topo
 
 from pytest_gpucomm.errors import BadInput
-from pytest_gpucomm.logs import read_topology
 from pytest_gpucomm.logs.matrix import MAX_GPUS
+from pytest_gpucomm.logs.topology import read_topology
 
 BRIDGED = topo(3, {"0-1": "NV4", "1-2": "PHB"})
 nic_lists = st.lists(st.sampled_from(["mlx5_1", "mlx5_10", "mlx4_0", "mlx5_bond_0"]), unique=True)

@@ -13,7 +13,8 @@ from logs.printed import ibstat, ibv_devinfo, p2p, seeded, topo
 
 from pytest_gpucomm.cli import main
 from pytest_gpucomm.errors import BadInput
-from pytest_gpucomm.logs import plain, read_topology, text
+from pytest_gpucomm.logs import plain, text
+from pytest_gpucomm.logs.topology import read_topology
 from pytest_gpucomm.machine.topology import Port
 
 PORTS = [Port("mlx5_0", 1, "InfiniBand", True), Port("mlx5_0", 2, "Ethernet", False)]

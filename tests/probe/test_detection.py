@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_gpucomm.machine.topology import GpuInfo
-from pytest_gpucomm.probe import detect, error_counters, with_real_libraries
+from pytest_gpucomm.probe.detection import detect, error_counters, with_real_libraries
 from pytest_gpucomm.sim.machines import simulated_machine
 
 UUID_TAIL = "000000-0000-0000-0000-000000000000"
@@ -144,7 +144,7 @@ def test_a_child_that_cannot_start(env, monkeypatch):
 def test_the_caller_loads_no_gpu_library(env):
     script = """
 import sys
-from pytest_gpucomm import probe
+from pytest_gpucomm.probe import detection as probe
 from pytest_gpucomm.sim.machines import simulated_machine
 assert probe.error_counters(probe.detect())
 probe.with_real_libraries(simulated_machine("single"))

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from pytest_gpucomm.probe import libraries, masked_settings
+from pytest_gpucomm.probe import libraries
+from pytest_gpucomm.probe.settings import masked_settings
 
 
 @pytest.fixture
