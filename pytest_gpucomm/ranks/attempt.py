@@ -171,8 +171,8 @@ class Attempt:
         self._answer(self._hub.advance(rank, phase, quitting=quitting))
 
     def _answer(self, answers: dict[int, Answer]) -> None:
-        for rank, answer in answers.items():
-            self._crew.send(rank, answer)
+        if answers:
+            self._crew.send(answers)
 
     def _keep_output(self, rank: int) -> None:
         phase = min(self._hub.phases[max(rank, 0)], TEARDOWN)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -71,18 +72,17 @@ class Crew:
         wire = self._watch(Wire(warden.socket))
         if launcher:
             self._wardens[LAUNCHER] = wire
-            self._tell(LAUNCHER, "start", self._listen(launcher, folder))
+            self._tell("start", {LAUNCHER: self._listen(launcher, folder)})
         else:
             for rank in range(self.size):
                 self._enlist(rank, wire)
 
-    def send(self, rank: int, message: object) -> None:
-        self._tell(rank, "control", pack(message))
+    def send(self, messages: Mapping[int, object]) -> None:
+        """By rank."""
+        self._tell("control", {rank: pack(message) for rank, message in messages.items()})
 
     def broadcast(self, message: object) -> None:
-        packed = pack(message)
-        for rank in range(self.size):
-            self._tell(rank, "control", packed)
+        self._tell("control", dict.fromkeys(range(self.size), pack(message)))
 
     def receive(self, deadline: float) -> tuple[int, Any] | None:
         """The next message and its rank. All that the rank printed before is then in `take_output`."""
@@ -112,7 +112,7 @@ class Crew:
     def fetch_stacks(self, ranks: list[int]) -> None:
         for rank in ranks:
             self.stacks.pop(rank, None)
-            self._tell(rank, "stack", None)
+        self._tell("stack", dict.fromkeys(ranks))
         deadline = time.monotonic() + _STACK_PATIENCE + 0.01 * len(ranks)
         while (now := time.monotonic()) < deadline:
             before = dict(self.stacks)
@@ -184,8 +184,8 @@ class Crew:
 
     def _enlist(self, rank: int, warden: Wire) -> None:
         self._wardens[rank] = warden
-        self._tell(rank, "start", self._command)
-        self.send(rank, self._briefing._replace(rank=rank))
+        self._tell("start", {rank: self._command})
+        self.send({rank: self._briefing._replace(rank=rank)})
 
     def _watch(self, wire: Wire) -> Wire:
         wire.socket.setblocking(False)
@@ -199,10 +199,15 @@ class Crew:
         wire.socket.close()
         self._heard.extend((rank, "ended", None) for rank, warden in self._wardens.items() if warden is wire)
 
-    def _tell(self, rank: int, kind: Kind, value: object) -> None:
-        if (wire := self._wardens.get(rank)) and wire in self._open:
+    def _tell(self, kind: Kind, values: Mapping[int, object]) -> None:
+        """In one write for each warden: the first rank that it wakes may take the core from pytest."""
+        batches: dict[Wire, list[bytes]] = defaultdict(list)
+        for rank, value in values.items():
+            if (wire := self._wardens.get(rank)) and wire in self._open:
+                batches[wire].append(pack((rank, kind, value)))
+        for wire, batch in batches.items():
             with suppress(OSError):  # reading from it will show that it has gone
-                wire.send((rank, kind, value))
+                wire.send_packed(b"".join(batch))
                 wire.flush_later(self._selector)
 
     def _wait(self, deadline: float) -> bool:

@@ -50,8 +50,8 @@ class Pool:
         here = posix.host_identity()
         firsts = [self.hosts.index(host) for host in dict.fromkeys(self.hosts)]
         surveyors = [rank for rank in firsts if hellos[rank].identity != here]
-        for rank in ranks:
-            self.crew.send(rank, Welcome(rank, self.hosts, self._root_address(), rank in surveyors))
+        root = self._root_address()
+        self.crew.send({rank: Welcome(rank, self.hosts, root, rank in surveyors) for rank in ranks})
         for rank, machine in sorted(self._gather(surveyors, patience).items()):
             settings = machine.settings | self.limits[rank]
             self.machines.append(replace(machine, hostname=self.hosts[rank], settings=settings))
