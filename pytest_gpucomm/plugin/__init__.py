@@ -13,6 +13,7 @@ from pytest_gpucomm.plugin.fixtures import *  # noqa: F403
 from pytest_gpucomm.plugin.recognition import BUILTIN_FOLDER, MARKERS, RESULT, SUITE, is_ours, may_multiply
 
 if TYPE_CHECKING:
+    from pytest_gpucomm.plugin.entries import Entry
     from pytest_gpucomm.plugin.recorder import Recorder
 
 
@@ -31,7 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if run.rank:
         _start_engine(config)
     elif not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Listener(config))
+        config.pluginmanager.register(_Listener(config), "gpucomm-listener")
         if run.wants_verdict:
             _recorder(config).prepare()
 
@@ -89,8 +90,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if any(map(is_ours, items)):
-        if not (options.settings(config).rank or config.option.collectonly or hasattr(config, "workerinput")):
+    if not options.settings(config).rank and any(map(is_ours, items)):
+        if not config.option.collectonly and not hasattr(config, "workerinput"):
             from pytest_gpucomm.plugin import head_start
 
             head_start.begin(config, items[0])
@@ -109,7 +110,8 @@ def _start_engine(config: pytest.Config) -> None:
     if not options.settings(config).rank:
         from pytest_gpucomm.plugin.engine import Engine
 
-        config.pluginmanager.register(Engine(config), "gpucomm-engine")
+        listener = config.pluginmanager.get_plugin("gpucomm-listener")
+        config.pluginmanager.register(Engine(config, listener.add if listener else None), "gpucomm-engine")
 
 
 def _recorder(config: pytest.Config) -> "Recorder":
@@ -131,6 +133,11 @@ class _Listener:
     def recorder(self) -> "Recorder":
         return _recorder(self.config)
 
+    def add(self, entry: "Entry") -> None:
+        self.recorder.add(entry)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULT):
-            self.recorder.add(report)
+            from pytest_gpucomm.plugin.entries import Entry, unpack
+
+            self.add(unpack(getattr(report, RESULT), Entry))

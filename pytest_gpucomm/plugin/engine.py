@@ -1,6 +1,6 @@
 """Takes each of our tests from its plan to its result, in pytest or in an xdist worker."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
+    def __init__(self, config: pytest.Config, record: Callable[[Entry], None] | None) -> None:
+        """Without `record`, as in an xdist worker, each result travels on its test's last report."""
+        self.config, self.record = config, record
         self.planner = Planner(config, lambda item, job: self.runner.hosts(item, job))
         self.positions: dict[pytest.Item, int] = {}
         self.soak: Soak | None = None
@@ -91,9 +92,14 @@ class Engine:
                 trial.evidence = ledger.take()
             result = trial.result()
             self._remember_settings(trial.evidence)
-            properties = junit_properties(result, settings(self.config), topology_if_known(self.config))
-            report.user_properties = [*report.user_properties, *properties]
-            setattr(report, RESULT, pack(Entry(result, self.positions[trial.item], trial.passes)))
+            if self.config.getoption("xmlpath", None):
+                properties = junit_properties(result, settings(self.config), topology_if_known(self.config))
+                report.user_properties = [*report.user_properties, *properties]
+            entry = Entry(result, self.positions[trial.item], trial.passes)
+            if self.record:
+                self.record(entry)
+            else:
+                setattr(report, RESULT, pack(entry))
             trial.reports = []
 
     def _remember_settings(self, evidence: Evidence) -> None:

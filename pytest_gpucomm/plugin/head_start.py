@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import pytest
@@ -26,6 +27,8 @@ def begin(config: pytest.Config, first: pytest.Item) -> None:
             mpi_child(config)
         spare = config.stash[_WARDENS] = [WardenProcess(config.invocation_params.dir)]
         config.add_cleanup(lambda: spare.pop().discard() if spare else None)
+    for module in "runner", "recorder":  # or pytest would first wait for the processes, and then load these
+        import_module(f".{module}", __package__)
 
 
 def mpi_child(config: pytest.Config) -> "Child":

@@ -6,7 +6,7 @@ import pytest
 
 BUILTIN_FOLDER = "gpucomm/"  # how the id of a built-in test starts
 SUITE = "pytest_gpucomm.suite"
-RESULT = "gpucomm_result"  # the attribute of a teardown report that carries the test's `Entry`, as JSON
+RESULT = "gpucomm_result"  # under xdist, the attribute of a teardown report that carries the test's `Entry`, as JSON
 
 MARKERS = {
     "gpu_requires": "gpu_requires(*conditions): skip unless all hold, as in gpu_requires('gpus>=2', 'nvlink')",

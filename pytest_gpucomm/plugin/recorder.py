@@ -17,7 +17,6 @@ from pytest_gpucomm.plugin import terminal
 from pytest_gpucomm.plugin.entries import ENDINGS, Ending, Entry, unpack
 from pytest_gpucomm.plugin.machine import topology, topology_if_known
 from pytest_gpucomm.plugin.rank_signals import interrupt_on_sigterm
-from pytest_gpucomm.plugin.recognition import RESULT
 from pytest_gpucomm.plugin.settings import flag, settings
 from pytest_gpucomm.plugin.soak import PROGRESS, Progress
 from pytest_gpucomm.probe.detection import error_counters
@@ -77,8 +76,7 @@ class Recorder:
                 self.config.stash[PROGRESS] = Progress(self.config, self.run.soak)
         return (yield)
 
-    def add(self, report: pytest.TestReport) -> None:
-        entry = unpack(getattr(report, RESULT), Entry)
+    def add(self, entry: Entry) -> None:
         # A test runs more than once under --dist=each. Its worst run counts.
         runs = entry, self.entries.get(entry.result.id, entry)
         self.entries[entry.result.id] = max(runs, key=lambda each: _SEVERITY.index(each.result.outcome))

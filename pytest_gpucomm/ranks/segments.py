@@ -13,12 +13,15 @@ _PRIVATE = re.compile(r"mpich_|sm_segment\.|vader_segment\.|ucx_shm_|nccl-|psm_|
 
 class Segments:
     def __init__(self) -> None:
+        self._stamp = _stamp()
         self._before = self._seen = _listing()
         self._ours: set[str] = set()
 
     def watch(self, pids: Iterable[int], *, last: bool = False) -> None:
         """Notes the new ones that these processes map, since one that has crashed can no longer be asked."""
-        now = _listing()
+        if (stamp := _stamp()) == self._stamp and not last:
+            return
+        self._stamp, now = stamp, _listing()
         if new := now - (self._before if last else self._seen):
             self._ours.update(*(new & posix.mapped_shared_memory(pid) for pid in pids))
         self._seen = now
@@ -27,6 +30,15 @@ class Segments:
         for name in self._ours:
             with suppress(OSError):
                 os.unlink(os.path.join(posix.SHARED_MEMORY, name))
+
+
+def _stamp() -> tuple[int, int] | None:
+    """Changes with the folder's entries, and is much cheaper than listing them."""
+    try:
+        folder = os.stat(posix.SHARED_MEMORY)
+    except OSError:
+        return None
+    return folder.st_mtime_ns, folder.st_size
 
 
 def _listing() -> set[str]:

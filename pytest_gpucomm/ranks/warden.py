@@ -73,7 +73,7 @@ class Warden:
                 nudge()
                 deadline = time.monotonic() + _LAUNCHER_PATIENCE
                 while launcher.poll() is None and time.monotonic() < deadline:
-                    time.sleep(0.005)
+                    time.sleep(0.001)
         ranks = {child.pid: rank for rank, child in self._children.items()}
         self._segments.watch(ranks, last=True)
         dying = posix.kill_descendants(_KILL_PATIENCE)
