@@ -223,6 +223,19 @@ def yield_processor() -> None:
     os.sched_yield()
 
 
+def give_way() -> bool:
+    """From now on, waking up does not take a core from a running process. Whether that is a change."""
+    with suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            return True
+    return False
+
+
+def stop_giving_way() -> None:
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def available_memory() -> int:
     """Bytes of host memory that can be taken without swapping."""
     with open("/proc/meminfo") as lines:

@@ -39,6 +39,9 @@ class Engine:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         self.positions = {item: position for position, item in enumerate(session.items) if is_ours(item)}
+        if self.record:  # an xdist worker runs only some of them
+            for item in self.positions:
+                _ = item.location  # pytest keeps it, and finds it several times faster in a row than between tests
         if seconds := settings(self.config).soak:
             self.soak = Soak(self.config, seconds, sum(bool(self.planner.plan(item).job) for item in self.positions))
         done = yield

@@ -40,6 +40,7 @@ class Warden:
         self._buffer = memoryview(bytearray(_PIPE_SIZE))
         self._segments = Segments()
         self._told_to_end = False
+        self._gives_way = False
 
     def serve(self) -> None:
         """Until a signal comes, or an `OSError` says that pytest has hung up."""
@@ -100,11 +101,14 @@ class Warden:
 
     def _start(self, rank: int, command: Command) -> None:
         posix.allow_open_files(64 + 4 * len(self._children))
+        if self._gives_way:  # the rank would inherit it
+            posix.stop_giving_way()
         try:
             self._spawn(rank, command)
         except OSError as error:
             self._pytest.send((rank, "stderr", f"{error}\n".encode()))
             self._pytest.send((rank, "ended", _CANNOT_EXECUTE))
+        self._gives_way = posix.give_way()  # or, on few cores, each report would interrupt the rank that sends it
 
     def _spawn(self, rank: int, command: Command) -> None:
         self._scratch = self._scratch or tempfile.mkdtemp(prefix="gpucomm-ranks-")
