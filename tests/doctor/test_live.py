@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from probe.fake_driver import build_driver
 
 from pytest_gpucomm.doctor.live import examine_machine
 from pytest_gpucomm.machine.topology import GpuInfo, Port, Topology
@@ -75,11 +75,7 @@ def test_what_is_unknown_is_said_and_is_no_finding():
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).parents[1] / "probe" / "fake_driver.c"
-    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
-    (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from probe.fake_driver import build_driver
 
 from pytest_gpucomm.machine.topology import GpuInfo
 from pytest_gpucomm.probe.detection import detect, error_counters, with_real_libraries
@@ -17,11 +18,7 @@ UUID_TAIL = "000000-0000-0000-0000-000000000000"
 
 @pytest.fixture(scope="session")
 def driver_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("fake_driver.c")
-    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
-    (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
