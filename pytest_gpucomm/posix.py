@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 
 SHARED_MEMORY = "/dev/shm"
 
+_INHERITED_STATUS = (b"Umask", b"Uid", b"Gid", b"Groups", b"Cap", b"Seccomp", b"Cpus_allowed", b"Mems_allowed")
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -134,6 +135,15 @@ def limits() -> dict[str, int | None]:
     kinds = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
     soft = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
     return {name: None if limit == resource.RLIM_INFINITY else limit for name, limit in soft.items()}
+
+
+def inheritance() -> list[object]:
+    """What a child gets from this process, apart from the environment."""
+    with open("/proc/self/status", "rb") as status:
+        lines = [line for line in status if line.startswith(_INHERITED_STATUS)]
+    rlimits = [resource.getrlimit(value) for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
+    namespaces = [os.readlink(link.path) for link in os.scandir("/proc/self/ns") if "_for_" not in link.name]
+    return [lines, rlimits, namespaces, os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)]
 
 
 def host_identity() -> str:

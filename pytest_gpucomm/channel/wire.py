@@ -69,9 +69,9 @@ class Wire:
         self._partial += received
         self.inbox.extend(unpack(self._partial))
 
-    def ready(self, patience: float = 0) -> bool:
+    def ready(self) -> bool:
         """Whether `receive` would return at once."""
-        if not self.inbox and posix.readable([self.socket.fileno()], patience):
+        if not self.inbox and posix.readable([self.socket.fileno()], 0):
             self.read()
         return bool(self.inbox)
 

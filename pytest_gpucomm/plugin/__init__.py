@@ -94,7 +94,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if not config.option.collectonly and not hasattr(config, "workerinput"):
             from pytest_gpucomm.plugin import head_start
 
-            head_start.begin(config, items[0])
+            head_start.prepare_for(items[0])
         from pytest_gpucomm.plugin.needs import check_markers
 
         check_markers(items)

@@ -1,50 +1,75 @@
 """Starts the processes that the first test will wait for, so that they load while pytest loads our engine."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpucomm import posix
+from pytest_gpucomm.plugin.rank_signals import interrupt_on_sigterm
 from pytest_gpucomm.plugin.recognition import DEFAULT_RANKS, our_fixtures
 from pytest_gpucomm.plugin.settings import settings
-from pytest_gpucomm.ranks.warden_process import WardenProcess
+from pytest_gpucomm.probe import mpi
+from pytest_gpucomm.probe.child import Child
+from pytest_gpucomm.ranks.warden_process import WardenProcess, environment
 
-if TYPE_CHECKING:
-    from pytest_gpucomm.probe.child import Child
-
-_MPI: "pytest.StashKey[Child]" = pytest.StashKey()
-_WARDENS = pytest.StashKey[list[WardenProcess]]()
+_PLUGIN = "gpucomm-head-start"
 
 
-def begin(config: pytest.Config, first: pytest.Item) -> None:
-    fixtures = set(our_fixtures(first))
-    if not first.get_closest_marker("gpu_ranks") and not any(DEFAULT_RANKS[name] for name in fixtures):
+class _Early:
+    """Processes that nobody has asked for yet. They last no longer than the first test."""
+
+    def __init__(self) -> None:
+        self.mpi: Child | None = None
+        self.warden: WardenProcess | None = None
+        self.cleanup = ExitStack()
+        self._inherited = environment(), posix.inheritance()
+
+    @property
+    def is_current(self) -> bool:
+        """A hook may have changed pytest's process since."""
+        return self._inherited == (environment(), posix.inheritance())
+
+    def discard(self) -> None:
+        if self.warden:
+            self.warden.discard()
+        self.mpi = self.warden = None
+        self.cleanup.close()
+
+    def pytest_runtest_logfinish(self) -> None:
+        self.discard()
+
+
+def prepare_for(first: pytest.Item) -> None:
+    """Does nothing unless that test needs ranks."""
+    config, fixtures = first.config, set(our_fixtures(first))
+    needs_ranks = first.get_closest_marker("gpu_ranks") or any(DEFAULT_RANKS[name] for name in fixtures)
+    if not needs_ranks or config.pluginmanager.has_plugin(_PLUGIN):
         return
+    interrupt_on_sigterm(config)
+    config.pluginmanager.register(early := _Early(), _PLUGIN)
+    config.add_cleanup(early.discard)
     with suppress(OSError):  # the test will meet it again, and report it
         if "mpi_world" in fixtures and not settings(config).wants_verdict:  # a verdict needs the whole machine
-            mpi_child(config)
-        spare = config.stash[_WARDENS] = [WardenProcess(config.invocation_params.dir)]
-        config.add_cleanup(lambda: spare.pop().discard() if spare else None)
+            early.mpi = early.cleanup.enter_context(mpi.ask(os.environ))
+        early.warden = WardenProcess(config.invocation_params.dir)
     for module in "runner", "recorder":  # or pytest would first wait for the processes, and then load these
         import_module(f".{module}", __package__)
 
 
-def mpi_child(config: pytest.Config) -> "Child":
+def mpi_child(config: pytest.Config) -> AbstractContextManager[Child]:
     """The process that finds out which MPI there is."""
-    if _MPI not in config.stash:
-        from pytest_gpucomm.probe import mpi
-
-        config.add_cleanup((stack := ExitStack()).close)
-        config.stash[_MPI] = stack.enter_context(mpi.ask(os.environ))
-    return config.stash[_MPI]
+    early = config.pluginmanager.get_plugin(_PLUGIN)
+    if isinstance(early, _Early) and early.mpi and early.is_current:
+        return nullcontext(early.mpi)
+    return mpi.ask(os.environ)
 
 
 def warden(config: pytest.Config) -> WardenProcess:
     """One for a new pool, which then owns it."""
-    if spare := config.stash.get(_WARDENS, None):
-        if spare[0].is_current:
-            return spare.pop()
-        spare.pop().discard()
+    early = config.pluginmanager.get_plugin(_PLUGIN)
+    if isinstance(early, _Early) and early.warden and early.is_current:
+        taken, early.warden = early.warden, None
+        return taken
     return WardenProcess(config.invocation_params.dir)

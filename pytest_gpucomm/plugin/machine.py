@@ -59,8 +59,8 @@ def mpi_topology(config: pytest.Config) -> Topology:
         from pytest_gpucomm.plugin.head_start import mpi_child
         from pytest_gpucomm.probe.detection import detect_mpi
 
-        with suppress(OSError):  # the whole detection has words for it
-            known.mpi = detect_mpi(mpi_child(config))
+        with suppress(OSError), mpi_child(config) as asked:  # the whole detection has words for that error
+            known.mpi = detect_mpi(asked)
     return known.mpi or topology(config)
 
 

@@ -25,6 +25,7 @@ from pytest_gpucomm.ranks.messages import TEARDOWN, Order, Reported
 
 _MAX_WARNINGS = 1000
 _OUTPUT_PATIENCE = 1.0
+_SCALARS = (int, float, bool, str, type(None))
 _BRIEF = reprlib.Repr()
 _BRIEF.maxtuple = _BRIEF.maxlist = _BRIEF.maxdict = _BRIEF.maxset = 50
 _BRIEF.maxstring = _BRIEF.maxother = 1000  # an address that is cut in two would not be recognised
@@ -97,7 +98,8 @@ class RankLoop:
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=keep[-1])
             internals.save_coverage(self._config)  # a later test may kill this process
             following = self._collection.find(session, (order.path, (*order.names[:-1], order.next_name)))
-            next_parameters = None if isinstance(following, str) else _parameters(following)
+            if not isinstance(following, str) and all(map(_is_simple, _arguments(following).values())):
+                next_parameters = _parameters(following)
         self._report(messages.Finished(ledger.take(), list(self._warnings), next_parameters))
         self._warnings.clear()
 
@@ -147,7 +149,16 @@ class RankLoop:
             self._warnings[messages.Warned(kind.__module__, kind.__name__, text, *where)] = None
 
 
+def _arguments(item: pytest.Item) -> dict[str, object]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_simple(value: object) -> bool:
+    """Whether its `repr` is quick, and so can run under the deadline of the test before."""
+    if type(value) in (tuple, list) and isinstance(value, tuple | list):
+        return all(type(each) in _SCALARS for each in value[: _BRIEF.maxtuple])
+    return type(value) in _SCALARS
+
+
 def _parameters(item: pytest.Item) -> str:
-    if not hasattr(item, "callspec"):
-        return ""
-    return ", ".join(f"{name}={without_addresses(_BRIEF.repr(value))}" for name, value in item.callspec.params.items())
+    return ", ".join(f"{name}={without_addresses(_BRIEF.repr(value))}" for name, value in _arguments(item).items())

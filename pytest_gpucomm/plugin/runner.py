@@ -118,9 +118,9 @@ class Runner:
             return Ran([skip, made(item, TEARDOWN)], Evidence(), "")
         next_name = nextitem.name if nextitem and nextitem.parent is item.parent else ""
         scopes = _finished_scopes(item, nextitem)
-        order = Order(job, *address(item), item.location, scopes, next_name, agreed=pool.agreed_on is item)
+        order = Order(job, *address(item), item.location, scopes, next_name, agreed=pool.agreed_next is item)
         attempt = self._attempt(key, pool, order, limits)
-        pool.agreed_on = nextitem if attempt.agreed_on_next else None
+        pool.agreed_next = nextitem if attempt.agreed_on_next else None
         warn_again(item, attempt.warnings)
         evidence = Evidence()
         for _, part in sorted(attempt.evidence.items()):

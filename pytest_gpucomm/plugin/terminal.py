@@ -35,7 +35,9 @@ def header(run: Settings, machine: Topology) -> list[str]:
 def is_worth_a_summary(report: Report) -> bool:
     """Tests that only use ranks need no word about GPUs."""
     left_out = any(result.outcome != "passed" for result in report.results)
-    unverified = report.verdict == "unverified" and left_out and bool(report.machine.problem or report.known_bad)
+    no_mpi = "mpi" not in report.machine.libraries and any("mpi" in result.uses for result in report.results)
+    has_cause = bool(report.machine.problem or report.known_bad or no_mpi)
+    unverified = report.verdict == "unverified" and left_out and has_cause
     return unverified or any(result.gpus or result.transfers or result.damage for result in report.results)
 
 

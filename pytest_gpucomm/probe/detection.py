@@ -21,7 +21,7 @@ def detect(*, timeout: float = 60, env: Mapping[str, str] | None = None) -> Topo
 def detect_mpi(asked: child.Child) -> Topology:
     """Only the MPI that `mpi.ask` finds, which leaves the NVIDIA driver alone."""
     asked.tell("no gpu")
-    asked.wait()
+    asked.wait(_MPI_PATIENCE)
     return _with_host(asked.answer(Topology, Topology()), os.environ)
 
 

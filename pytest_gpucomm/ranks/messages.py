@@ -75,7 +75,7 @@ class Warned(NamedTuple):
 class Finished(NamedTuple):
     evidence: Evidence
     warnings: list[Warned]
-    next_parameters: str | None  # `None` if the rank has no test of the `next_name`
+    next_parameters: str | None  # `None` if the rank cannot tell them in advance
 
 
 class Exited(NamedTuple):

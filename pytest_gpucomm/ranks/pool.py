@@ -32,7 +32,7 @@ class Pool:
         self.crew = crew
         self.hosts: list[str] = []  # by rank
         self.limits: list[dict[str, str]] = []  # by rank
-        self.agreed_on: object = None  # the test that can follow the latest without the ranks getting ready
+        self.agreed_next: object = None  # the test that can follow the latest with no `Ready` and `Proceed`
         self.machines: list[Topology] = []  # of the hosts other than pytest's
 
     def start(

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 
-from pytest_gpucomm import posix
 from pytest_gpucomm.ranks.launchers import outside_any_job
 
 WARDEN = [sys.executable, "-P", "-S", os.path.join(os.path.dirname(__file__), "warden_start.py")]
@@ -16,12 +15,11 @@ class WardenProcess:
     """It does nothing, and owns nothing, until it is sent a command."""
 
     def __init__(self, cwd: os.PathLike[str]) -> None:
-        self._env, self._limits = _environment(), posix.limits()
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 [*WARDEN, str(theirs.fileno())],
-                env=self._env,
+                env=environment(),
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -29,16 +27,11 @@ class WardenProcess:
                 start_new_session=True,  # Ctrl-C is for pytest, which then ends the ranks
             )
 
-    @property
-    def is_current(self) -> bool:
-        """Whether its ranks would inherit what those of a new one do."""
-        return (self._env, self._limits) == (_environment(), posix.limits()) and self.process.poll() is None
-
     def discard(self) -> None:
         self.process.kill()
         self.process.wait()
         self.socket.close()
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     return outside_any_job({name: value for name, value in os.environ.items() if not name.startswith(PYTESTS_OWN)})

@@ -227,6 +227,23 @@ def test_faults_outside_any_test_fail_the_run(project):
     assert (run.status, run.leftovers()) == (1, [])
 
 
+def test_a_deadline_does_not_cover_the_next_tests_parameters(project):
+    project.write("""
+        class Slow:
+            def __repr__(self):
+                time.sleep(2)
+                return "slow"
+
+        @pytest.mark.gpu_ranks(2, timeout=1.5)
+        def test_first(): pass
+
+        @pytest.mark.gpu_ranks(2)
+        @pytest.mark.parametrize("value", [[Slow()]], ids=["slow"])
+        def test_second(value): pass
+    """)
+    assert project.run().outcomes == {"test_first": "passed", "test_second[slow]": "passed"}
+
+
 def test_ranks_that_collect_differently_fail_with_the_cause(project):
     project.write("""
         pytestmark = pytest.mark.gpu_ranks(2)

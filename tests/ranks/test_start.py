@@ -1,5 +1,7 @@
 """The first pool's processes start while pytest still collects, and must be like any later ones."""
 
+import sys
+
 import pytest
 from probe.fake_driver import build_driver
 from transport.user_runs import ISOLATED
@@ -17,14 +19,50 @@ def pytest_collection_finish():
     [
         ("os.environ['LATE'] = 'yes'", "os.environ['LATE'] == 'yes'"),
         ("setrlimit(RLIMIT_NOFILE, (777, 777))", "getrlimit(RLIMIT_NOFILE) == (777, 777)"),
+        ("os.umask(0o057)", "os.umask(0) == 0o057"),
+        ("os.nice(19)", "os.nice(0) == 19"),
+        ("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", "len(os.sched_getaffinity(0)) == 1"),
     ],
-    ids=["variable", "limit"],
+    ids=["variable", "limit", "umask", "nice", "affinity"],
 )
 def test_ranks_inherit_what_changed_after_collection(project, change, check):
     hook = f"def pytest_collection_finish():\n    if 'GPUCOMM_RANK_PROCESS' not in os.environ: {change}"
     project.write(f"from resource import *\n{hook}", "conftest.py")
     run = project.write(f"from resource import *\ndef test_first(gpu_group): assert {check}").run()
     assert (run.outcomes, run.leftovers()) == ({"test_first": "passed"}, [])
+
+
+def test_mpi_can_be_chosen_after_collection(project):
+    library = f"{sys.prefix}/openmpi/lib/libmpi.so.40"
+    project.write(f"def pytest_collection_finish(): os.environ['MPI4PY_LIBMPI'] = {library!r}", "conftest.py")
+    project.write("""
+        def test_first(mpi_world):
+            assert mpi_world.allreduce(1) == 2 and "OMPI_COMM_WORLD_RANK" in os.environ
+    """)
+    assert project.run(prefix=ISOLATED).outcomes == {"test_first": "passed"}
+
+
+def test_sigterm_before_the_first_test_still_writes_junit(project):
+    project.write("def pytest_collection_finish(): signal.raise_signal(signal.SIGTERM)", "conftest.py")
+    run = project.write("def test_first(gpu_group): pass").run()
+    assert (run.status, run.outcomes, run.leftovers()) == (2, {}, [])
+
+
+def test_a_skipped_first_test_leaves_the_next_no_child(project):
+    project.write("""
+        @pytest.mark.skip
+        def test_first(mpi_world): pass
+
+        def test_plain():
+            with pytest.raises(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+    """)
+    assert project.run(prefix=ISOLATED).outcomes == {"test_first": "skipped", "test_plain": "passed"}
+
+
+def test_a_run_that_finds_no_mpi_says_so(project):
+    run = project.write("def test_first(mpi_world): pass").run("-q", {"MPI4PY_LIBMPI": "/no/libmpi.so"})
+    assert "Skipped 1: needs mpi, found no MPI" in run.output and "UNVERIFIED" in run.output
 
 
 @pytest.mark.parametrize(("marker", "status"), [("skip", 0), ("gpu_ranks(0)", 4)])
