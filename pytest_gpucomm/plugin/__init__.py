@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Generator
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -129,12 +128,8 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
 
-    @cached_property
-    def recorder(self) -> "Recorder":
-        return _recorder(self.config)
-
     def add(self, entry: "Entry") -> None:
-        self.recorder.add(entry)
+        _recorder(self.config).add(entry)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULT):

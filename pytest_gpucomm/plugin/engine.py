@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pytest
@@ -24,17 +23,20 @@ class Engine:
     def __init__(self, config: pytest.Config, record: Callable[[Entry], None] | None) -> None:
         """Without `record`, as in an xdist worker, each result travels on its test's last report."""
         self.config, self.record = config, record
-        self.planner = Planner(config, lambda item, job: self.runner.hosts(item, job))
+        self.planner = Planner(config, lambda item, job: self._started_runner().hosts(item, job))
         self.positions: dict[pytest.Item, int] = {}
         self.soak: Soak | None = None
         self.trial: Trial | None = None
         self.ending = Ending()
+        self.runner: Runner | None = None
 
-    @cached_property
-    def runner(self) -> "Runner":
-        from pytest_gpucomm.plugin.runner import Runner
+    def _started_runner(self) -> "Runner":
+        # Not a property: pytest 8.0 reads every attribute of a plugin when it is registered.
+        if not self.runner:
+            from pytest_gpucomm.plugin import runner
 
-        return Runner(self.config)
+            self.runner = runner.Runner(self.config)
+        return self.runner
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -45,7 +47,7 @@ class Engine:
         if seconds := settings(self.config).soak:
             self.soak = Soak(self.config, seconds, sum(bool(self.planner.plan(item).job) for item in self.positions))
         done = yield
-        if "runner" in vars(self):  # before pytest-cov combines what the ranks leave
+        if self.runner:  # before pytest-cov combines what the ranks leave
             self.runner.close()
         return done
 
@@ -64,7 +66,7 @@ class Engine:
         reports: list[pytest.TestReport] = []
         try:
             for each in self.soak.jobs(job, trial.evidence, last=nextitem is None) if self.soak else [job]:
-                ran = self.runner.run(item, nextitem, each)
+                ran = self._started_runner().run(item, nextitem, each)
                 reports, trial.output, trial.seed = ran.reports, ran.output, each.seed
                 trial.evidence.add(ran.evidence)
                 trial.passes += 1
@@ -113,7 +115,7 @@ class Engine:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if "runner" in vars(self):
+        if self.runner:
             with suppress(KeyboardInterrupt):  # the run was already cut short, and its reports are yet to be written
                 self.runner.close()
             self.ending.failures, self.ending.machines = self.runner.failures, self.runner.machines

@@ -41,3 +41,15 @@ def test_tests_that_only_use_ranks_need_no_gpu_and_get_no_verdict(project):
     assert run.ret == 0
     run.stdout.fnmatch_lines(["*test_gather?1ranks? PASSED*", "*test_gather?2ranks? PASSED*"])
     run.stdout.no_fnmatch_line("*= gpucomm =*")
+
+
+def test_a_run_without_ranks_starts_no_runner(project):
+    project.write(
+        test_in_place="""
+        import signal
+
+        def test_detection(gpu_topology):
+            assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        """
+    )
+    project.shell("pytest").assert_outcomes(passed=1)
