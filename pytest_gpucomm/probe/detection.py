@@ -20,9 +20,7 @@ def detect(*, timeout: float = 60, env: Mapping[str, str] | None = None) -> Topo
 
 def detect_mpi(asked: child.Child) -> Topology:
     """Only the MPI that `mpi.ask` finds, which leaves the NVIDIA driver alone."""
-    asked.tell("no gpu")
-    asked.wait(_MPI_PATIENCE)
-    return _with_host(asked.answer(Topology, Topology()), os.environ)
+    return _with_host(_mpi_found(asked, has_gpu=False), os.environ)
 
 
 def with_real_libraries(simulated: Topology) -> Topology:
@@ -59,9 +57,7 @@ def _survey(job: str, timeout: float, env: Mapping[str, str]) -> Topology:
             topology = surveyor.answer(Topology, Topology())
             if status != 0:
                 topology.problem = _why_unfinished(status, timeout, surveyor.last_words())
-            asked.tell("gpu" if topology.gpus else "no gpu")
-            asked.wait(_MPI_PATIENCE)
-            found = asked.answer(Topology, Topology())
+            found = _mpi_found(asked, has_gpu=bool(topology.gpus))
             topology.libraries |= found.libraries
             topology.cuda_mpi, topology.mpi_library = found.cuda_mpi, found.mpi_library
     except OSError as error:
@@ -69,6 +65,12 @@ def _survey(job: str, timeout: float, env: Mapping[str, str]) -> Topology:
             problem=f"GPU detection could not start ({error}): check the limits on processes and temporary files"
         )
     return _with_host(topology, env)
+
+
+def _mpi_found(asked: child.Child, *, has_gpu: bool) -> Topology:
+    asked.tell("gpu" if has_gpu else "no gpu")
+    asked.wait(_MPI_PATIENCE)
+    return asked.answer(Topology, Topology())
 
 
 def _with_host(topology: Topology, env: Mapping[str, str]) -> Topology:
