@@ -12,7 +12,6 @@ from pytest_gpucomm.plugin.fixtures import *  # noqa: F403
 from pytest_gpucomm.plugin.recognition import BUILTIN_FOLDER, MARKERS, RESULT, SUITE, is_ours, may_multiply
 
 if TYPE_CHECKING:
-    from pytest_gpucomm.plugin.entries import Entry
     from pytest_gpucomm.plugin.recorder import Recorder
 
 
@@ -31,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if run.rank:
         _start_engine(config)
     elif not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Listener(config), "gpucomm-listener")
+        config.pluginmanager.register(_Listener(config))
         if run.wants_verdict:
             _recorder(config).prepare()
 
@@ -109,8 +108,8 @@ def _start_engine(config: pytest.Config) -> None:
     if not options.settings(config).rank:
         from pytest_gpucomm.plugin.engine import Engine
 
-        listener = config.pluginmanager.get_plugin("gpucomm-listener")
-        config.pluginmanager.register(Engine(config, listener.add if listener else None), "gpucomm-engine")
+        record = None if hasattr(config, "workerinput") else lambda entry: _recorder(config).add(entry)
+        config.pluginmanager.register(Engine(config, record), "gpucomm-engine")
 
 
 def _recorder(config: pytest.Config) -> "Recorder":
@@ -128,11 +127,8 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
 
-    def add(self, entry: "Entry") -> None:
-        _recorder(self.config).add(entry)
-
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, RESULT):
             from pytest_gpucomm.plugin.entries import Entry, unpack
 
-            self.add(unpack(getattr(report, RESULT), Entry))
+            _recorder(self.config).add(unpack(getattr(report, RESULT), Entry))
