@@ -121,8 +121,15 @@ def _enrol_forked_child() -> None:
 
 
 def _note_hidden_child(event: str, arguments: tuple[Any, ...]) -> None:
-    """Report a Python child that will not import our `sitecustomize.py`, because of its environment or its flags."""
-    if event == "subprocess.Popen" and _running:
+    """Report a Python child that will not import our `sitecustomize.py`.
+
+    A new process may have other flags or another environment. A child of multiprocessing's fork server is a copy of
+    that server, which started before the rerun.
+    """
+    if event == "socket.connect" and _running:
+        if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver":
+            _running[0].note_gap('A child process was not searched. Use the start method "spawn", not "forkserver".')
+    elif event == "subprocess.Popen" and _running:
         executable, command, _, environment = arguments
         is_python = os.path.basename(os.fsdecode(executable)).startswith(("python", "torchrun"))
         path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
