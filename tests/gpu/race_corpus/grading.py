@@ -8,7 +8,7 @@ CORPUS = Path(__file__).parent
 
 def grade(result):
     """Return "found" or "clean" for the right result of a racy or a correct test, and otherwise what went wrong."""
-    search = result.get("races", {})
+    search = result.get("races") or {}
     races = search.get("found", [])
     if search.get("status") != "searched":
         return f"not searched: {search.get('reason') or result['message']}"

@@ -122,3 +122,10 @@ extern "C" __global__ void copy_later(int* out, volatile int* data) {
   other_work();
   out[threadIdx.x] = data[threadIdx.x];
 }
+
+// This kernel is not in the corpus. It is the bug that compute-sanitizer's racecheck must report in `tool_controls.py`.
+extern "C" __global__ void shared_memory_race(int* out) {
+  __shared__ volatile int values[256];
+  values[threadIdx.x] = threadIdx.x;
+  out[threadIdx.x] = values[255 - threadIdx.x];
+}

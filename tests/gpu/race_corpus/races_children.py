@@ -8,7 +8,7 @@ import torch
 def download(rank, fixed):
     x = torch.full((1024,), 3.0, device="cuda")
     host = x.to("cpu", non_blocking=True)  # delayed
-    time.sleep(0.01)
+    time.sleep(0.05)
     if fixed:
         torch.cuda.synchronize()
     assert host.sum().item() == 3 * 1024
