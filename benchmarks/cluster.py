@@ -72,7 +72,7 @@ def traffic(hosts: int) -> None:
 
 
 def reporting(hosts: int, level: str, folder: Path) -> None:
-    own = store.as_json(report(machine(GPUS))).decode()
+    own = store.as_json(report(machine(GPUS)))
     found = rank_evidence(hosts, GPUS, lambda src, dst: BAD in (src, dst), every_pair=level == "full")
     sent, results = [pickle.dumps(each) for each in found.values()], [loaded(hosts, GPUS)]
 

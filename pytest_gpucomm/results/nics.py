@@ -19,7 +19,7 @@ def timed_nics(report: Report) -> Iterator[NicTiming]:
     """Yield the NICs' timings. NICs are compared only within a test, since libraries and memory differ in speed."""
     models = {Nic(each.hostname, port.name): port.model for each in machines(report) for port in each.ports}
     for result in report.results:
-        if any(each.load for each in result.exchanges):
+        if result.exchanges and any(each.load for each in result.exchanges):
             yield from nic_timings(result.exchanges, _nics(result), models)
 
 

@@ -114,7 +114,7 @@ class EachHost:
 
     def _add(self, host: str, checked: HostChecked) -> None:
         try:
-            report = store.decode(checked.report.decode())
+            report = store.decode(checked.report)
         except BadInput:
             why = first_line(checked.output.strip().rpartition("\n")[2])
             self._problems.append(Problem("host_not_checked", "fail", "investigate", {"text": why}, [host]))

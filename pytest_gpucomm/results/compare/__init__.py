@@ -7,7 +7,7 @@ from functools import partial
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.results.compare.change import Change, worse_if
 from pytest_gpucomm.results.compare.machines import machine_changes, match_gpus
-from pytest_gpucomm.results.compare.matching import Matches, largest_size, match_results
+from pytest_gpucomm.results.compare.matching import Matches, match_results
 from pytest_gpucomm.results.compare.rates import SAME_SIZE, falls_of_links, falls_of_tests
 from pytest_gpucomm.results.coverage import having
 from pytest_gpucomm.results.failures import fold_key, headline
@@ -169,23 +169,25 @@ def _tests(results: list[Result]) -> str:
 
 
 def _lost_tests(matches: Matches) -> Iterator[Change]:
-    not_failing_before = [after for before, after in matches.pairs if before.outcome != "failed"] + matches.added
-    for group in grouped((each for each in not_failing_before if each.outcome == "failed"), fold_key).values():
+    newly_failed = [after for before, after in matches.pairs if after.outcome == "failed" != before.outcome]
+    for group in grouped(
+        newly_failed + [each for each in matches.added if each.outcome == "failed"], fold_key
+    ).values():
         yield Change(f"new failure: {_tests(group)}: {headline(group[0])}", "worse", repeats_the_judge=True)
-    undamaged_before = [after for before, after in matches.pairs if not before.damage] + matches.added
-    if caught := [after for after in undamaged_before if after.damage and after.outcome in ("passed", "skipped")]:
+    newly_damaged = [after for before, after in matches.pairs if after.damage and not before.damage] + matches.added
+    if caught := [after for after in newly_damaged if after.damage and after.outcome in ("passed", "skipped")]:
         text = f"new damage, caught inside {_tests(caught)}: {headline(caught[0])}"
         yield Change(text, "worse", "a test caught new damage")
-    passed_before = [after for before, after in matches.pairs if before.outcome == "passed"]
+    no_longer_passing = [after for before, after in matches.pairs if before.outcome == "passed" != after.outcome]
     for outcome, verb in (("skipped", "skipped"), ("xfailed", "expected to fail")):
-        lost = (result for result in passed_before if result.outcome == outcome)
+        lost = (result for result in no_longer_passing if result.outcome == outcome)
         for group in grouped(lost, lambda result: masked(result.message)).values():
             text = f"passed before, now {verb}: {_tests(group)}: {first_line(group[0].message)}".removesuffix(": ")
             yield Change(text, "worse", f"tests that passed before are now {verb}")
     still_passing = [(before, after) for before, after in matches.pairs if before.outcome == after.outcome == "passed"]
     if emptied := [after for before, after in still_passing if before.bytes_verified and not after.bytes_verified]:
         yield Change(f"checked data before, now none: {_tests(emptied)}", "worse", "tests no longer check any data")
-    if shrunk := [(after, sizes) for before, after in still_passing if (sizes := _lost_sizes(before, after))]:
+    if shrunk := list(_lost_sizes(matches)):
         names = some(map(exact_size, sorted({size for _, sizes in shrunk for size in sizes}, reverse=True)))
         text = f"checked before, now left out: {names}: {_tests([after for after, _ in shrunk])}"
         yield Change(text, "worse", "tests leave out sizes that they checked before")
@@ -212,14 +214,16 @@ def _route_changes(matches: Matches) -> Iterator[Change]:
         yield Change(f"{change.text}: {_tests([result for _, result in group])}", change.effect, change.text)
 
 
-def _lost_sizes(before: Result, after: Result) -> set[int]:
-    """Return the sizes that the old test checked and the new test did not.
+def _lost_sizes(matches: Matches) -> Iterator[tuple[Result, set[int]]]:
+    """Yield each test that still passes but no longer checks some sizes, with those sizes.
 
     A report does not list every size that was checked, so this uses the largest size and the sizes that were left out.
     A test may check one size in several parts. A size that is now left out therefore counts as lost unless it exceeds
     the old test's total of verified bytes, or the old test left it out too.
     """
-    largest, lost = largest_size(before), set()
-    if after.sizes_left_out:
-        lost = {size for size in after.sizes_left_out if size <= before.bytes_verified} - set(before.sizes_left_out)
-    return lost | {largest} if 0 < largest_size(after) < SAME_SIZE * largest and not after.damage else lost
+    for (before, after), (old_size, new_size) in zip(matches.pairs, matches.largest_sizes, strict=True):
+        has_shrunk = 0 < new_size < SAME_SIZE * old_size and not after.damage
+        if (has_shrunk or after.sizes_left_out) and before.outcome == after.outcome == "passed":
+            lost = {size for size in after.sizes_left_out if size <= before.bytes_verified} - set(before.sizes_left_out)
+            if lost or has_shrunk:
+                yield after, lost | {old_size} if has_shrunk else lost

@@ -17,6 +17,7 @@ _GPU = re.compile(r"(?<=[\[-])gpu([0-9]{1,4})(?=[\]-])")
 
 class Matches(NamedTuple):
     pairs: list[tuple[Result, Result]]  # old, new
+    largest_sizes: list[tuple[int, int]]  # for each of `pairs`, the largest size that the old and the new test verified
     gone: list[Result]  # old tests that passed and have no counterpart in the new run
     added: list[Result]
     silenced: list[Result]  # old failures whose tests are now missing, skipped or xfailed
@@ -27,8 +28,6 @@ def match_results(old: Report, new: Report, gpus: dict[int, int]) -> Matches:
     is_renumbered = any(was != now for was, now in numbers.items())
 
     def renumbered(test: str) -> str:
-        if not is_renumbered:
-            return test
         return _GPU.sub(lambda name: f"gpu{numbers.get(int(name[1]), name[1])}", test)
 
     def shape(test: str) -> tuple[str, str]:
@@ -39,7 +38,7 @@ def match_results(old: Report, new: Report, gpus: dict[int, int]) -> Matches:
     unmatched = _by_id(new)
     pairs, gone, silenced = [], [], []
     for before in _by_id(old).values():
-        if after := unmatched.pop(renumbered(before.id), None):
+        if after := unmatched.pop(renumbered(before.id) if is_renumbered else before.id, None):
             pairs.append((before, after))
         elif before.outcome == "passed":
             gone.append(before)
@@ -57,10 +56,11 @@ def match_results(old: Report, new: Report, gpus: dict[int, int]) -> Matches:
                 gone.append(before)
             elif not sampled:
                 stand_ins[key] -= 1
-    return Matches(pairs, gone, list(unmatched.values()), silenced)
+    sizes = [(_largest_size(before), _largest_size(after)) for before, after in pairs]
+    return Matches(pairs, sizes, gone, list(unmatched.values()), silenced)
 
 
-def largest_size(result: Result) -> int:
+def _largest_size(result: Result) -> int:
     largest = 0
     for path in result.paths:  # `fleet` calls this millions of times, and `max` over a generator is four times slower.
         if path.largest_passed and path.largest_passed > largest:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pytest_gpucomm.machine.rates import Ends, Timing, rates_alone
 from pytest_gpucomm.results.compare.change import Change, worse_if
-from pytest_gpucomm.results.compare.matching import Matches, largest_size
+from pytest_gpucomm.results.compare.matching import Matches
 from pytest_gpucomm.results.coverage import all_paths
 from pytest_gpucomm.results.lines import grouped
 from pytest_gpucomm.results.links import link_name
@@ -51,9 +51,8 @@ def falls_of_tests(matches: Matches, tolerance: float | None) -> Iterator[Change
     `tolerance`.
     """
     falls, resized = [], 0
-    for before, after in matches.pairs:
+    for (before, after), (old_size, new_size) in zip(matches.pairs, matches.largest_sizes, strict=True):
         if before.bandwidth and after.bandwidth and after.outcome == "passed":
-            old_size, new_size = largest_size(before), largest_size(after)
             if new_size < SAME_SIZE * old_size or old_size < SAME_SIZE * new_size:
                 resized += 1
                 continue

@@ -77,6 +77,6 @@ def session_problems(report: Report) -> Iterator[Problem]:
         if soaked < MIN_SOAK_SHARE * report.soak_seconds:
             yield Problem("soak_too_short", "unverified", "rerun", {"soaked": soaked, "asked": report.soak_seconds})
     ran = {result.family for result in report.results if result.outcome in ("passed", "failed")}
-    for family in dict.fromkeys(result.family for result in report.results):
-        if ran and family not in ran and family != USER:
+    for family in dict.fromkeys(result.family for result in report.results if result.family not in ran):
+        if ran and family != USER:
             yield Problem("family_not_tested", "warning", "investigate", {"family": family})

@@ -11,10 +11,10 @@ from pytest_gpucomm.results.record import Problem, Report
 def release_problems(report: Report) -> Iterator[Problem]:
     """Yield one warning that covers the buggy releases on all machines. A known bug never fails a run."""
     loaded = sorted({library for result in report.results for library in result.libraries})
+    only = None
     # The built-in tests check a whole machine. A project's own tests are concerned only with what they use.
-    is_own_tests = report.results and all(result.family == USER for result in report.results)
-    used = {DRIVER, *(each.name for each in loaded), *(name for result in report.results for name in result.uses)}
-    used.update(name for result in report.results for name in result.suspects)
-    only = used if is_own_tests else None
+    if report.results and all(result.family == USER for result in report.results):
+        only = {DRIVER, *(each.name for each in loaded)}
+        only.update(name for result in report.results for name in (*result.uses, *result.suspects))
     if line := brief_mention(each for machine in machines(report) for each in releases_on(machine, loaded, only)):
         yield Problem("known_bad_release", "warning", "upgrade", {"text": line})

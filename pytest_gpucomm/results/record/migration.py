@@ -28,7 +28,7 @@ class _ReportOfFormat1(Struct):
     counters: dict[str, Count] = {}
 
 
-def migrate(report: Report, text: str) -> None:
+def migrate(report: Report, text: bytes) -> None:
     """Complete a report that was decoded from `text`, if that text is of an earlier format."""
     if report.format == 1:
         _from_format_1(report, msgspec.json.decode(text, type=_ReportOfFormat1))

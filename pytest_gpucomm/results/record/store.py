@@ -105,13 +105,19 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def read_text(path: str | Path, limit: int) -> str:
     """Return a file's text, in whichever Unicode encoding it was saved. Refuse a file of more than `limit` bytes."""
+    return _read_utf8(path, limit).decode()
+
+
+def _read_utf8(path: str | Path, limit: int) -> bytes:
+    """Return what `read_text` returns, as UTF-8. `fleet` reads gigabytes of ASCII, which is therefore not copied."""
     name = name_of(Path(path))
     try:
         with open(path, "rb") as file:
-            # A pipe has no size, so the read is bounded too.
-            if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
+            size = os.fstat(file.fileno()).st_size or limit  # A pipe has no size, so the limit bounds its read.
+            if size > limit or len(data := file.read(size + 1)) > limit:
                 raise BadInput(f"{name} is larger than the limit of {exact_size(limit)}")
-        return data.decode(json.detect_encoding(data))
+        encoding = json.detect_encoding(data)
+        return data if encoding == "utf-8" and data.isascii() else data.decode(encoding).encode()
     except IsADirectoryError as error:
         raise BadInput(f"{name} is a folder; name a file, or give fleet a folder that holds .json reports") from error
     except OSError as error:
@@ -121,14 +127,14 @@ def read_text(path: str | Path, limit: int) -> str:
 
 
 def load(path: str | Path) -> Report:
-    text = read_text(path, MAX_REPORT_SIZE)
+    text = _read_utf8(path, MAX_REPORT_SIZE)
     try:
         return decode(text)
     except BadInput as fault:
         raise BadInput(f"{name_of(Path(path))} {plain(first_line(str(fault)))}") from fault
 
 
-def decode(text: str) -> Report:
+def decode(text: bytes) -> Report:
     """Decode a report of the current format or an earlier one.
 
     Raises:
@@ -137,13 +143,13 @@ def decode(text: str) -> Report:
     start = text.lstrip()[:1]
     if not start:
         raise BadInput("is empty")
-    if start == "<":
+    if start == b"<":
         raise BadInput("is HTML or XML, not a JSON report; write one with --gpucomm-report=FILE.json")
-    if start != "{":
+    if start != b"{":
         raise BadInput("is not a gpucomm report: it does not start with a JSON object")
     try:
         # A newer format may change any other field, so the number is read first. `as_json` puts it at the start.
-        is_current = text.startswith(f'{{"format":{FORMAT},')
+        is_current = text.startswith(b'{"format":%d,' % FORMAT)
         number = FORMAT if is_current else msgspec.json.decode(text, type=_Header).format
         if number is None:
             raise BadInput("is not a gpucomm report: it has no format number")
