@@ -1,6 +1,7 @@
 """Verified traffic at the speed of the link, beside bare copies on GPU 0: `python benchmarks/stress.py [PART...]`.
 
-The parts are rates, load, soak and rare; the default is all, in about two minutes. It exits 1 if a goal is missed.
+The default parts are rates, load, soak and rare, which take about two minutes. The part nvbandwidth needs that program
+on PATH. The script exits 1 if a goal is missed.
 """
 
 import json
@@ -22,6 +23,7 @@ from pytest_gpucomm.traffic.traffic import FAST_SIZE, PCIE_SIZE
 from pytest_gpucomm.units import MiB, rate
 
 SECONDS = 1.0
+SAMPLES = 100  # of nvbandwidth
 P2P = "-k", "test_p2p"
 
 # A plugin for the ranks, which watches the driver. A run of copies ends when the host waits, or when no copy is queued.
@@ -115,6 +117,20 @@ def rates(folder):
         beside(*row)
 
 
+def nvbandwidth(folder):
+    """Show how many bytes nvbandwidth verifies in a second. It checks its buffer once in each sample of 20 copies."""
+
+    def seconds(case, size, samples):
+        started = time.perf_counter()
+        command = ["nvbandwidth", "--disableAffinity", "-t", case, "-b", str(size // MiB), "-i", str(samples)]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        return time.perf_counter() - started
+
+    for case, size in ("device_local_copy", FAST_SIZE), ("host_to_device_memcpy_ce", PCIE_SIZE):
+        sampling = seconds(case, size, 1 + SAMPLES) - seconds(case, size, 1)  # The difference leaves out the start-up.
+        show(f"nvbandwidth {case}", f"{rate(SAMPLES * size / sampling)} verified")
+
+
 def resident(pid):
     """Return the bytes that a process and its descendants have in memory."""
     pages, parents = {}, {}
@@ -186,10 +202,11 @@ def rare(folder):
 
 
 if __name__ == "__main__":
-    parts = {"rates": rates, "load": load, "soak": soak, "rare": rare}
+    usual = {"rates": rates, "load": load, "soak": soak, "rare": rare}
+    parts = usual | {"nvbandwidth": nvbandwidth}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"{', '.join(unknown)} is not a part: choose {', '.join(parts)}")
-    for part in sys.argv[1:] or parts:
+    for part in sys.argv[1:] or usual:
         with tempfile.TemporaryDirectory() as folder:
             parts[part](folder)
     sys.exit(bool(missed))
