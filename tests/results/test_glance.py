@@ -1,5 +1,6 @@
 """What the summary says of healthy runs and of common faults."""
 
+import os
 import random
 from itertools import count
 
@@ -14,6 +15,7 @@ from pytest_gpucomm.payload.reduction import Reduction
 from pytest_gpucomm.results.causes.advice import p2p_advice
 from pytest_gpucomm.results.causes.observations import COPIED_BY
 from pytest_gpucomm.results.record import Result, SlowPart
+from pytest_gpucomm.results.record.store import load
 from pytest_gpucomm.results.render.summary import summary_lines
 from pytest_gpucomm.units import GiB, MiB
 
@@ -288,3 +290,17 @@ def test_windows_gets_no_advice_for_linux():
 
 def test_a_healthy_run_gets_no_advice():
     assert advice(lambda path: None, iommu="translating") == []
+
+
+def test_a_healthy_run_on_a_real_gpu_fits_on_one_screen_unless_it_is_verbose():
+    run = load(os.path.join(os.path.dirname(__file__), "../promises/0b1f893/h100-standard.json"))
+    whole, brief = [text for text, _ in summary_lines(run, verbose=True)], summary(run)
+    assert len(brief) <= 24 < len(whole)
+    assert brief[-1] == whole[-1] and brief[-1].startswith("PASS")
+    skipped = sum(result.outcome == "skipped" for result in run.results)
+    for words in f"Skipped {skipped} tests", "cuda_ipc", "ucx 1.21", "Add -v for details", "posed as separate hosts":
+        assert any(words in line for line in brief), words
+    assert any("libucp.so" in line for line in whole) and not any("libucp.so" in line for line in brief)
+
+    run.results[0].outcome, run.verdict = "failed", "fail"
+    assert summary_lines(run) == summary_lines(run, verbose=True)

@@ -163,7 +163,7 @@ def test_all_that_qualifies_a_pass_is_listed():
     )
     for words in (
         "0 of 1 ordering test can detect a race",
-        "That did not happen in test_it, so a pass there shows little",
+        "In test_it, the data was right even without the synchronisation, so a pass shows little",
         "Sizes left out: 4 GiB",
         "Skipped 2: needs gpus>=8, found 4 GPUs",
         "GPU 0 ecc +3",

@@ -160,7 +160,7 @@ class Recorder:
         good = self._save(report) and judgement.exits_zero
         self.lines += safe((line, "bad") for failure in self._exit_failures() for line in failure.splitlines())
         if self.run.wants_verdict or terminal.is_worth_a_summary(report, judgement):
-            self.lines += summary_lines(report)
+            self.lines += summary_lines(report, verbose=self.config.getoption("verbose", 0) > 0)
         try:
             add_verdict(self.config, judgement, self.lines or summary_lines(report))
         except BadInput as error:

@@ -21,6 +21,7 @@ from pytest_gpucomm.results.render.triage import triage_hint, triage_lines
 from pytest_gpucomm.results.render.verdict import MAX_REASONS, SLOW_PARTS, VERDICT_STYLES, verdict_text
 from pytest_gpucomm.units import counted, exact_size, rounded_size
 
+SCREEN_LINES = 24
 MAX_FAILURE_GROUPS = 5
 MAX_SKIP_REASONS = 5
 MAX_NOTES = 3
@@ -29,18 +30,28 @@ MAX_PROBLEMS = 8
 _SHOWN_APART = ("error_reported", "slow_port", "expected_damage", "family_not_tested")
 
 
-def summary_lines(report: Report) -> list[Line]:
-    """Return the summary, whose last line is the verdict."""
+def summary_lines(report: Report, *, verbose: bool = False) -> list[Line]:
+    """Return the summary, whose last line is the verdict.
+
+    If the run passed and its summary would not fit on one screen, the lists of routes, libraries and skips are
+    shortened. `verbose` keeps those lists whole.
+    """
+    judgement = judge(report)
+    lines = _summary(report, judgement, brief=False)
+    is_too_long = judgement.verdict == "pass" and len(lines) > SCREEN_LINES and not verbose
+    return _summary(report, judgement, brief=True) if is_too_long else lines
+
+
+def _summary(report: Report, judgement: Judgement, *, brief: bool) -> list[Line]:
     causes: list[Line] = [(cause.sentence, "bad") for cause in report.causes]
     causes += [(f"Advice: {advice}", "warn") for advice in p2p_advice(report)]
-    judgement = judge(report)
     verdict = f"{judgement.verdict.upper()}: {verdict_text(report, judgement)}", VERDICT_STYLES[judgement.verdict]
     return safe(
         [
             *matrix_lines(report),
             *link_lines(report),
             *network_lines(report, {(each.hosts[0], each.nic) for each in judgement.of_kind("slow_nic") if each.hosts}),
-            *fact_lines(report, judgement),
+            *fact_lines(report, judgement, brief=brief),
             *_failures(report),
             *causes,
             *triage_hint(report),
@@ -49,7 +60,7 @@ def summary_lines(report: Report) -> list[Line]:
     )
 
 
-def fact_lines(report: Report, judgement: Judgement) -> Iterator[Line]:
+def fact_lines(report: Report, judgement: Judgement, *, brief: bool = False) -> Iterator[Line]:
     """Say what was verified, and list the warnings, skips and other limits of that result."""
     results = report.results
     if transfers := sum(result.transfers for result in results):
@@ -57,11 +68,7 @@ def fact_lines(report: Report, judgement: Judgement) -> Iterator[Line]:
         yield f"Verified {size} in {counted(transfers, 'transfer')} at level {report.level}.", "plain"
     yield from _soak(report)
     yield from race_lines(report)
-    yield from route_lines(report)
-    loaded = sorted({library for result in results for library in result.libraries})
-    yield from capped(
-        [(f"Loaded: {each.name} {each.version} from {each.path}", "plain") for each in loaded], 6, "libraries"
-    )
+    yield from _routes_and_libraries(report, brief=brief)
     yield from _damage_without_failure(report)
     yield from _controls(report)
     if left_out := sorted({size for result in results for size in result.sizes_left_out}):
@@ -75,15 +82,36 @@ def fact_lines(report: Report, judgement: Judgement) -> Iterator[Line]:
     if report.hosts_unwatched:
         yield f"Xids could not be watched throughout on {some(report.hosts_unwatched, 8)}.", "plain"
     yield from _problems(report, judgement)
-    skips = grouped(having(report, "skipped"), lambda result: masked(result.message)).values()
-    lines: list[Line] = [
-        (f"Skipped {count_tests(group):,}: {first_line(group[0].message)}", "plain") for group in skips
-    ]
-    yield from capped(lines, MAX_SKIP_REASONS, "reasons for skips")
+    yield from _skips(report, brief=brief)
     for entry in report.known_bad:
         yield f"Known bad: {entry}", "warn"
     if xfailed := having(report, "xfailed"):
         yield f"Expected to fail, so not verified: {counted(count_tests(xfailed), 'test')}.", "warn"
+
+
+def _routes_and_libraries(report: Report, *, brief: bool) -> Iterator[Line]:
+    loaded = sorted({library for result in report.results for library in result.libraries})
+    if not brief:
+        yield from route_lines(report)
+        yield from capped(
+            [(f"Loaded: {each.name} {each.version} from {each.path}", "plain") for each in loaded], 6, "libraries"
+        )
+        return
+    names = {
+        "Routes": sorted({route for result in report.results for route in result.routes.values()}),
+        "Loaded": [f"{each.name} {each.version}" for each in loaded],
+    }
+    if parts := [f"{label}: {some(listed, 8)}." for label, listed in names.items() if listed]:
+        yield " ".join([*parts, "Add -v for details."]), "plain"
+
+
+def _skips(report: Report, *, brief: bool) -> list[Line]:
+    skipped = having(report, "skipped")
+    groups = grouped(skipped, lambda result: masked(result.message)).values()
+    if brief and len(groups) > 1:
+        return [(f"Skipped {count_tests(skipped):,} tests, for {len(groups):,} reasons. Add -v for details.", "plain")]
+    lines: list[Line] = [(f"Skipped {count_tests(each):,}: {first_line(each[0].message)}", "plain") for each in groups]
+    return capped(lines, MAX_SKIP_REASONS, "reasons for skips")
 
 
 def _soak(report: Report) -> Iterator[Line]:
@@ -138,21 +166,24 @@ def _controls(report: Report) -> Iterator[Line]:
         controls,
         "ordering test",
         "can detect a race: the data was stale once the synchronisation was removed on purpose",
+        "the data was right even without the synchronisation",
     )
     overlaps = [(each.id, each.overlap.overlapped) for each in report.results if each.overlap]
-    yield from _meaningful(overlaps, "concurrency test", "really ran the work at the same time")
+    yield from _meaningful(
+        overlaps, "concurrency test", "really ran the work at the same time", "the work never overlapped"
+    )
 
 
-def _meaningful(counts: list[tuple[str, int]], noun: str, condition: str) -> Iterator[Line]:
+def _meaningful(counts: list[tuple[str, int]], noun: str, condition: str, otherwise: str) -> Iterator[Line]:
     """Say how many of the tests could have detected their fault.
 
     `counts` gives, for each test, how often the necessary `condition` occurred, such as two transfers really
-    overlapping. If it never occurred, the test's pass shows little.
+    overlapping. `otherwise` describes a test in which the condition never occurred.
     """
     blind = [name.rpartition("::")[2] for name, count in counts if not count]
     if blind:
         yield f"{len(counts) - len(blind):,} of {counted(len(counts), noun)} {condition}.", "plain"
-        yield f"  That did not happen in {some(blind, 1)}, so a pass there shows little.", "warn"
+        yield f"  In {some(blind, 1)}, {otherwise}, so a pass shows little.", "warn"
     elif counts:
         tests = {1: f"The {noun}", 2: f"Both {noun}s"}.get(len(counts), f"All {counted(len(counts), noun)}")
         yield f"{tests} {condition}.", "plain"
