@@ -67,6 +67,26 @@ class Arrays:
                 local.failures.append(record_damage(buffer, 0, [finding], local.parts[0].data.round))
             buffer.place.synchronize()
 
+    @contextmanager
+    def temporary_inputs(self, local: LocalCall) -> Iterator[None]:
+        """Let `convert` return copies of the call's inputs for a `with` block. Then drop them, and reuse their memory.
+
+        A caching allocator gives a dropped array's memory to the next array of that size on the same stream. A library
+        that reads the input on another stream must prevent that, with a reference or with `record_stream`.
+        """
+        inputs = [part for part in local.inputs if part not in local.outputs]
+        for part in inputs:
+            view = self._view(part.buffer, local.dtype)
+            self._staged[part.buffer] = view.clone() if self._name == "torch" else view.copy()
+        yield
+        for part in inputs:
+            del self._staged[part.buffer]
+            self.empty_like(part.buffer)[...] = _GAP_VALUE
+
+    def empty_like(self, buffer: Buffer) -> Any:
+        """Return a new array of bytes from the library's own allocator, with the size and the device of the buffer."""
+        return self._library.empty_like(self._view(buffer, "uint8"))
+
     def _view(self, buffer: Buffer, dtype: str) -> Any:
         if self._name == "torch":
             return self._library.from_dlpack(buffer).view(getattr(self._library, dtype))

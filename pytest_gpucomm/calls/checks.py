@@ -30,6 +30,10 @@ _NOT_ORDERED = (
     "the call may not wait for earlier work on the object's `stream`, or `stream` may not wait for the call; "
     "if the calls are not meant to be ordered on that stream, give the attribute another name"
 )
+_BYSTANDER = (
+    "this buffer was given to no call, and was allocated after the graph was captured: "
+    "the graph may still use a workspace that the library freed during a larger call"
+)
 _OTHER_BITS = (
     "each result is precise enough, so the ranks may add in different orders; to allow that, set same_bits = False"
 )
@@ -124,19 +128,23 @@ class Checker:
                     failure.add_note(_NOT_ORDERED)
         return [failure for local in calls for failure in local.failures]
 
+    def credited_path(self, local: LocalCall, part: Part, seconds: float | None = None) -> Arrival | None:
+        """Return the path to which the report credits the bytes of an output, or None if it has no such path."""
+        ranks = local.call.ranks
+        # A reduction's result has no single sender. The report credits its bytes to the path from the previous rank.
+        sender = ranks[ranks.index(self._group.rank) - 1] if part.sender is None else part.sender
+        return self._arrival(local, part, sender, seconds)
+
     def _check_part(self, local: LocalCall, part: Part, seconds: float | None) -> None:
         __tracebackhide__ = True
-        ranks, rank = local.call.ranks, self._group.rank
-        # A reduction's result has no single sender. The report credits its bytes to the path from the previous rank.
-        sender = ranks[ranks.index(rank) - 1] if part.sender is None else part.sender
-        if arrival := self._arrival(local, part, sender, seconds):
+        if arrival := self.credited_path(local, part, seconds):
             provenance.delivered(part.buffer, arrival, labelled=True)
         if isinstance(part.data, Payload):
             if self._relay:
                 self._relay(part.data, part.buffer, part.offset)
             part.data.check(part.buffer, offset=part.offset, stream=self.stream)
         else:
-            arrivals = {each: arrival for each in ranks if (arrival := self._arrival(local, part, each))}
+            arrivals = {each: arrival for each in local.call.ranks if (arrival := self._arrival(local, part, each))}
             part.data.check(part.buffer, offset=part.offset, arrivals=arrivals)
 
     def _check_tail(self, local: LocalCall, part: Part, tail: bytes) -> None:
@@ -172,6 +180,17 @@ class Checker:
 
 def has_begun_to_arrive(part: Part) -> bool:
     return _read(head := part.buffer[:_HEAD]) == _expected(part, 0, head.nbytes)
+
+
+def damaged_bystanders(buffers: Sequence[Buffer], data: Payload) -> list[Corruption]:
+    """Check that buffers which were given to no call still hold the poison of `data`."""
+    try:
+        for buffer in buffers:
+            data.check_untouched(buffer)
+    except Corruption as corruption:
+        corruption.add_note(_BYSTANDER)
+        return [corruption]
+    return []
 
 
 def _read(buffer: Buffer) -> bytes:

@@ -16,22 +16,26 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from pytest_gpucomm.calls.adapter import Adapter, as_cuda_stream, wait_for
-from pytest_gpucomm.calls.checks import Checker, has_begun_to_arrive
-from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, StreamGate, delayed
+from pytest_gpucomm.calls.checks import Checker, damaged_bystanders, has_begun_to_arrive
+from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Late, StreamGate, delayed
 from pytest_gpucomm.calls.memory import CallMemory, ResultCopies
 from pytest_gpucomm.calls.model import Batch, Call, LocalCall, Site
 from pytest_gpucomm.calls.peeking import Peek, peeking
 from pytest_gpucomm.channel.peers import Progress
-from pytest_gpucomm.device import Buffer, Gpu, Stream
+from pytest_gpucomm.device import Buffer, Gpu, Stream, as_buffer
 from pytest_gpucomm.device.streams import Graph, stream_handle
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload import Corruption, Sweep
 from pytest_gpucomm.payload.sweep import Allocator, allocate
 from pytest_gpucomm.transports.group import Group
+
+_USABLE_TIME = 0.75  # the share of a test's deadline after which no optional batch starts
+_BYSTANDERS = 16
 
 
 class CallEngine:
@@ -67,13 +71,13 @@ class CallEngine:
     def run(self, schedule: Iterable[Batch]) -> None:
         """Run each batch that fits in memory, and then raise the largest `Corruption` that was found. Collective."""
         __tracebackhide__ = True
-        half_time = time.monotonic() + self.group.timeout / 2
+        last_moment = time.monotonic() + self.group.timeout * _USABLE_TIME
         batches = self._set_up(list(schedule))
         with self._cleanup:
             if self.adapter.arrays:
                 self._cleanup.enter_context(self.adapter.arrays.on_stream(self._stream))
             for batch in batches:
-                if batch.optional and any(self.group.allgather(time.monotonic() > half_time, self.progress)):
+                if batch.optional and any(self.group.allgather(time.monotonic() > last_moment, self.progress)):
                     ledger.current.note(f"to keep to its timeout, the test ended before the call {batch.description}")
                     break
                 if batch.reallocate and not self.adapter.has("alloc"):  # The suite cannot free an adapter's memory.
@@ -102,6 +106,7 @@ class CallEngine:
         with (
             peeking(batch, calls, self.group) as peek,
             self._registered(batch, calls),
+            self._among_bystanders(calls[0]) if batch.bystanders else nullcontext(),
             delayed(batch.delays, self.group, self.progress, self._gate) as pause,
         ):
             started = time.perf_counter()
@@ -176,10 +181,7 @@ class CallEngine:
         __tracebackhide__ = True
         waves = [[local] for local in calls] if batch.shares_buffers else [calls]
         for number, wave in enumerate(waves):
-            for local in wave:
-                if not local.is_exposed:
-                    local.prepare(self._stream)
-            handles = self._start(batch, wave, pause, first=number)
+            handles = self._start(batch, wave, pause, first=number, prepare=True)
             if wave is waves[-1]:
                 pause(AFTER_LAST_CALL)
             wait_for(self._other_than_stream(handles), self.progress)
@@ -191,16 +193,34 @@ class CallEngine:
         self._wait([])
         copies.recycle()
 
-    def _start(self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], first: int = 0) -> list[Any]:
-        """Start the calls, or their graph, and return the handles. `first` is the first call's position."""
-        if batch.graph:
-            self._graphs[batch.calls].launch()
-            return []
+    def _start(
+        self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], first: int = 0, prepare: bool = False
+    ) -> list[Any]:
+        """Start the calls, or their graph, and return the handles. `first` is the first call's position.
+
+        With `prepare`, this method also queues the kernels that prepare the buffers. It queues them ahead for all calls
+        up to the rank's next sleep, so that those calls are back to back and a late rank's inputs are late too.
+        """
+        sleeps = [n for n in range(1, len(calls)) if batch.delays and Late(self.group.rank, first + n) in batch.delays]
         handles = []
-        for position, local in enumerate(calls, first):
-            pause(position)
-            handles.append(self.adapter.start(local))
+        for start, stop in pairwise([0, *sleeps, len(calls)]):
+            pause(first + start)
+            for local in calls[start:stop] if prepare else ():
+                if not local.is_exposed:
+                    local.prepare(self._stream)
+            if batch.graph:
+                self._graphs[batch.calls].launch()
+            else:
+                handles += [self._start_one(batch, local) for local in calls[start:stop]]
         return handles
+
+    def _start_one(self, batch: Batch, local: LocalCall) -> Any:
+        # Memory that the library allocates or registers is not for the caller to replace with a temporary array.
+        arrays, has = self.adapter.arrays, self.adapter.has
+        if batch.drops_inputs and arrays and not has("alloc") and not has("register"):
+            with arrays.temporary_inputs(local):
+                return self.adapter.start(local)
+        return self.adapter.start(local)
 
     def _wait(self, handles: Sequence[Any]) -> None:
         """Wait on the host for the handles, and for the adapter's stream."""
@@ -230,6 +250,19 @@ class CallEngine:
         yield
         # An error skips this line, since a peer may still be using the buffers.
         self.adapter.deregister(descriptor for each in own for descriptor in each)
+
+    @contextmanager
+    def _among_bystanders(self, local: LocalCall) -> Iterator[None]:
+        """Allocate buffers as the library's caller would, and check that the `with` block leaves them alone."""
+        arrays, data, like = self.adapter.arrays, self.sweep.payloads.get(), self.src[: local.call.span]
+        bystanders = [
+            as_buffer(arrays.empty_like(like)) if arrays else self.group.device.alloc(like.nbytes)
+            for _ in range(_BYSTANDERS)
+        ]
+        for buffer in bystanders:
+            data.poison(buffer)
+        yield
+        local.failures += damaged_bystanders(bystanders, data)
 
     def _complete_transfers(self, batch: Batch, calls: list[LocalCall], started: float, peek: Peek) -> None:
         """Check the transfers as early as the library says that they are complete, and then wait for all ranks."""

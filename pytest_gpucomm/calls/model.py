@@ -121,7 +121,11 @@ class Batch:
         ordered: The transfers must arrive in the order of the list.
         same_bits: Every rank must get the same bits from the batch's all-reduces.
         reallocate: The engine first frees its buffers and allocates them again, often at the same addresses.
-        optional: The batch, and all after it, are left out once the test has used half of its time.
+        drops_inputs: The inputs are temporary arrays. Each is dropped as soon as its call has started, and its memory
+            is given to a new array that the stream overwrites.
+        bystanders: New buffers are allocated just before the batch, and the batch must leave them alone. They take the
+            place of memory that the library has freed.
+        optional: The batch, and all after it, are left out once the test has used most of its time.
         layout: The library gets arrays that are not contiguous, on an idle GPU.
         graph: The calls are replayed from a CUDA graph. The first batch with these calls captures the graph.
         pool: If not zero, the calls move blocks within pools of this many bytes. The blocks get no guards, and all
@@ -138,6 +142,8 @@ class Batch:
     ordered: bool = False
     same_bits: bool = False
     reallocate: bool = False
+    drops_inputs: bool = False
+    bystanders: bool = False
     optional: bool = False
     layout: ArrayLayout | None = None
     graph: bool = False

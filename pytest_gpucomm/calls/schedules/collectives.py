@@ -105,7 +105,9 @@ def graph(work: CollectiveWork) -> Iterator[Batch]:
         for replay in range(1, _REPLAYS + 1):
             if replay == _REPLAYS:
                 yield Batch((work.call(Shape(work.allowed_size(4 * calls[0].span))),))
-            yield Batch(calls, graph=True, description=f"in replay {replay} of its graph")
+            yield Batch(
+                calls, graph=True, bystanders=replay == _REPLAYS, description=f"in replay {replay} of its graph"
+            )
 
 
 def subgroups(work: CollectiveWork) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from pytest_gpucomm.calls.delays import Gated, Late, size_to_hold
 from pytest_gpucomm.calls.model import COLUMNS, Batch
 from pytest_gpucomm.calls.promises import Promises
 from pytest_gpucomm.calls.schedules.workload import Workload
+from pytest_gpucomm.calls.transfers import PUT_NOTIFY
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.payload.sweep import Shape
 from pytest_gpucomm.units import GiB, KiB, MiB
@@ -21,6 +22,7 @@ _LONG_RUN_BATCH = 64
 _CALLS_IN_A_ROW = 3
 _HUGE_SIZES = (2 * GiB + 4099, 4 * GiB + 4099)
 _LARGE_ON_STREAM = {"quick": (), "standard": (16 * MiB,), "full": (16 * MiB, 64 * MiB)}
+_INPUT_DROPPED = "whose input array was dropped and its memory reused (another stream needs record_stream to read it)"
 
 
 def alignment(work: Workload[Promises]) -> Iterator[Batch]:
@@ -46,7 +48,8 @@ def stream_order(work: Workload[Promises]) -> Iterator[Batch]:
 def lifetimes(work: Workload[Promises]) -> Iterator[Batch]:
     """Repeat a call on the same buffers with new data, and then on buffers that were freed and allocated again.
 
-    The sizes go up and then down, so a library that grows its workspace meets a smaller call afterwards.
+    The sizes go up and then down, so a library that grows its workspace meets a smaller call afterwards. A library
+    that takes arrays in stream order also gets a temporary input, as in `all_reduce(out, x * 2)`.
     """
     shapes = work.shapes(FEW_SIZES)
     for shape in *shapes, shapes[0]:
@@ -55,6 +58,8 @@ def lifetimes(work: Workload[Promises]) -> Iterator[Batch]:
         yield Batch(
             calls, reallocate=True, keeps_source=True, description="after the buffers were freed and allocated again"
         )
+        if work.in_stream_order and work.promises.arrays and not work.operation.is_one_sided:
+            yield Batch(calls, (Gated(calls[0].ranks[-1]),), drops_inputs=True, description=_INPUT_DROPPED)
 
 
 def long_run(work: Workload[Promises]) -> Iterator[Batch]:
@@ -101,6 +106,8 @@ def for_race_search(work: Workload[Promises]) -> Iterator[Batch]:
     """Make a few calls with no delay of their own. The search for races runs them many times, and adds the delays."""
     (shape,) = work.shapes([48 * KiB])
     yield _calls_in_a_row(work, shape)
+    if work.operation.is_put and PUT_NOTIFY in work.offered:
+        yield Batch((replace(work.call(shape), operation=PUT_NOTIFY),), overwrite=True)
 
 
 def _calls_in_a_row(work: Workload[Promises], shape: Shape, turn: int = 0) -> Batch:

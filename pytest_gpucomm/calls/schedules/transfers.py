@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Held, Late
+from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Gated, Held, Late
 from pytest_gpucomm.calls.model import Batch
 from pytest_gpucomm.calls.promises import TransportPromises
 from pytest_gpucomm.calls.schedules.common import shape_to_hold
@@ -113,12 +113,13 @@ def notification(work: TransportWork) -> Iterator[Batch]:
     """Put with a notification. The sender either starts once the target is waiting, or is stopped inside its call.
 
     The sender then sleeps before it polls, so a write that needs polling falls behind a notification that does not.
+    In stream order, the sender's stream is also held up, so a write falls behind a notification from the host.
     """
     shapes = work.shapes([64, 256 * KiB + 7, _SLOW_PUT])
     for shape in shapes:
         for number in range(2 * _REUSES[work.level]):
             first = Held(0) if number % 2 and shape is shape_to_hold(shapes) else Late(0)
-            yield Batch((work.call(shape),), (first, Late(0, AFTER_LAST_CALL)), overwrite=True)
+            yield Batch((work.call(shape),), (first, Late(0, AFTER_LAST_CALL), Gated(0)), overwrite=True)
 
 
 def block_lists(work: TransportWork, adjacent: str) -> Iterator[Batch]:

@@ -32,7 +32,7 @@ class Workload(Generic[_Promises]):
         sizes: The suite's sizes, of a call's larger buffer.
         dtype: The dtype, if the operation reduces.
         in_stream_order: The adapter has a `stream`, and the buffers are on the GPU.
-        offered: All the suite's operations that the adapter has.
+        offered: All the suite's operations that the adapter has, including their optional forms.
     """
 
     promises: _Promises
