@@ -68,7 +68,7 @@ class Reduction:
         relay: "Callable[[Reduction, Buffer, int], None] | None" = None,
     ) -> None:
         self.dtype = dtype_name(dtype)
-        self.itemsize = 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+        self.itemsize = itemsize(self.dtype)
         self.rank, self.size, self.round, self.op, self.signed = rank, size, round, op, signed
         self.ranks = _subgroup(ranks, size)
         if not isinstance(op, str) or op not in self.OPS:
@@ -174,6 +174,11 @@ class Reduction:
         if buffer.nbytes % self.itemsize or offset % self.itemsize or not 0 <= offset <= MAX_BYTES:
             raise BadInput(f"{buffer!r} at offset {offset:,} does not hold whole elements of {self.dtype}")
         return Scanner(buffer, stream_handle(stream, buffer.place.index))
+
+
+def itemsize(dtype: str) -> int:
+    """Return the number of bytes in an element of the dtype with this name."""
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 def dtype_name(dtype: Any) -> str:

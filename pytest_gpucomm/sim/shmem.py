@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from pytest_gpucomm.sim.driver import SimDriver
 from pytest_gpucomm.sim.queues import Work
 from pytest_gpucomm.sim.refusals import refusal
 from pytest_gpucomm.system.locks import host_lock
-from pytest_gpucomm.transports.nvshmem.shmem import WORLD, ShmemVia, SignalVia
+from pytest_gpucomm.transports.nvshmem.shmem import COLLECTIVES, WORLD, Collective, ShmemVia, SignalVia
 
 
 class SimShmem:
@@ -124,6 +124,23 @@ class SimShmem:
         self.quiet(stream)
         self._queue(stream, arrive)
 
+    def collective(self, team: int, call: Collective, stream: int) -> None:
+        """Write this PE's result from every PE's source, between two barriers."""
+        if self.limited:
+            raise RuntimeError("NVSHMEM ends the process at a collective where PEs share a GPU without MPS")
+        pes = self._teams[team]
+        own_block = call.nbytes * pes.index(self._peers.rank) if COLLECTIVES[call.name].src_has_blocks else 0
+
+        def receive() -> None:
+            senders = pes if call.root is None else [pes[call.root]]
+            blocks = [self._remote(call.src + own_block, call.nbytes, pe) for pe in senders]
+            result = _reduced(blocks, call.dtype, call.op) if call.op else np.concatenate(blocks)
+            np.copyto(self._local(call.dst, result.size), result)
+
+        self.barrier(team, stream)
+        self._queue(stream, receive)
+        self.barrier(team, stream)
+
     def split(self, parent: int, start: int, stride: int, size: int) -> int | None:
         members = self._teams[parent][start::stride][:size]
         if self._peers.rank not in members:
@@ -156,3 +173,14 @@ class SimShmem:
 
     def _word(self, ptr: int, pe: int) -> Any:
         return self._remote(ptr, 8, pe).view(np.uint64)
+
+
+def _reduced(blocks: list[Any], dtype: str, op: str) -> Any:
+    if dtype == "bfloat16":  # NumPy lacks this dtype, which is the upper half of a float32.
+        widened = [block.view(np.uint16).astype(np.uint32) << 16 for block in blocks]
+        bits = _reduced(widened, "float32", op).view(np.uint32)
+        nearest = bits + np.uint32(0x7FFF) + (bits >> 16 & 1) >> 16
+        return nearest.astype(np.uint16).view(np.uint8)
+    combine = {"sum": np.add, "max": np.maximum, "min": np.minimum}[op]
+    with np.errstate(all="ignore"):
+        return reduce(combine, (block.view(dtype) for block in blocks)).view(np.uint8)

@@ -18,10 +18,12 @@ from pytest_gpucomm.device.cuda import CudaDriver
 from pytest_gpucomm.device.driver import OUT_OF_MEMORY
 from pytest_gpucomm.device.kernel import THREADS
 from pytest_gpucomm.evidence import LoadedLibrary
+from pytest_gpucomm.payload.reduction import itemsize
 from pytest_gpucomm.system import loaded_file
-from pytest_gpucomm.transports.nvshmem.shmem import WORLD, ShmemVia, SignalVia
+from pytest_gpucomm.transports.nvshmem.shmem import WORLD, Collective, ShmemVia, SignalVia
 
 _BLOCKS = 256
+_C_TYPES = {"float16": "half", "float32": "float", "float64": "double"}  # NVSHMEM's names, where they differ from ours
 _SIGNAL_TIMEOUT = 120 * 10**9  # Our own kernel waits this many nanoseconds for a signal.
 
 
@@ -102,6 +104,11 @@ class Nvshmem:
             bindings.barrier_all_on_stream(stream)
         else:
             bindings.barrier_on_stream(team, stream)
+
+    def collective(self, team: int, call: Collective, stream: int) -> None:
+        name = "_".join(filter(None, [_C_TYPES.get(call.dtype, call.dtype), call.op, call.name, "on_stream"]))
+        root = [] if call.root is None else [call.root]
+        getattr(bindings, name)(team, call.dst, call.src, call.nbytes // itemsize(call.dtype), *root, stream)
 
     def split(self, parent: int, start: int, stride: int, size: int) -> int | None:
         team = np.zeros(1, np.int32)

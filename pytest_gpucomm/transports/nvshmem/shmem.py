@@ -47,6 +47,35 @@ VIAS = {via.name: via for via in _VIAS}
 SIGNAL_VIAS = {via.name: via for via in (SignalVia("signal"), SignalVia("fence", "put_fence_flag", fences=True))}
 
 
+class CollectiveKind(NamedTuple):
+    """Whether each buffer of a collective has a block for every PE, and whether the collective takes an op."""
+
+    dst_has_blocks: bool = False
+    src_has_blocks: bool = False
+    reduces: bool = False
+
+
+COLLECTIVES = {
+    "reduce": CollectiveKind(reduces=True),
+    "reducescatter": CollectiveKind(src_has_blocks=True, reduces=True),
+    "fcollect": CollectiveKind(dst_has_blocks=True),
+    "alltoall": CollectiveKind(dst_has_blocks=True, src_has_blocks=True),
+    "broadcast": CollectiveKind(),
+}
+
+
+class Collective(NamedTuple):
+    """The arguments of `Team.collective`, with addresses for the buffers. `nbytes` is the size of one block."""
+
+    name: str
+    dst: int
+    src: int
+    nbytes: int
+    dtype: str
+    op: str | None
+    root: int | None
+
+
 class Shmem(Protocol):
     """One small method for each NVSHMEM call. Pointers, streams and teams are passed as integers."""
 
@@ -54,7 +83,7 @@ class Shmem(Protocol):
     # Whether initialisation really worked. NVSHMEM can report success after a failed initialisation, and the first
     # allocation then terminates the process.
     started: bool
-    # Whether PEs share a GPU without MPS. Using any team except the world team would then terminate the process.
+    # Whether PEs share a GPU without MPS. A collective, or a team's barrier, would then terminate the process.
     limited: bool
 
     def malloc(self, nbytes: int) -> int: ...
@@ -69,6 +98,7 @@ class Shmem(Protocol):
     def fetch_add(self, tickets: int, count: int, counter: int, pe: int, stream: int) -> None: ...
     def quiet(self, stream: int) -> None: ...
     def barrier(self, team: int, stream: int) -> None: ...
+    def collective(self, team: int, call: Collective, stream: int) -> None: ...
     def split(self, parent: int, start: int, stride: int, size: int) -> int | None: ...
     def destroy(self, team: int) -> None: ...
     def prepare(self, kernel: Kernel) -> None: ...

@@ -19,8 +19,10 @@ from pytest_gpucomm.device.streams import stream_handle
 from pytest_gpucomm.device.tap import Transfer
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.evidence import Arrival
+from pytest_gpucomm.payload.reduction import dtype_name, itemsize
+from pytest_gpucomm.payload.terms import OPS
 from pytest_gpucomm.transports.nvshmem.layout import Layout
-from pytest_gpucomm.transports.nvshmem.shmem import SIGNAL_VIAS, VIAS, WORLD, Shmem, ShmemVia
+from pytest_gpucomm.transports.nvshmem.shmem import COLLECTIVES, SIGNAL_VIAS, VIAS, WORLD, Collective, Shmem, ShmemVia
 
 _Record = TypeVar("_Record")
 
@@ -275,6 +277,46 @@ class Team:
         with self._queue(stream) as handle:
             self.device.tap.wait(partial(self._shmem.barrier, self.handle, handle))
 
+    def collective(
+        self,
+        name: str,
+        dst: Buffer,
+        src: Buffer,
+        dtype: str = "uint8",
+        op: str | None = None,
+        *,
+        root: int | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Call one of NVSHMEM's collectives. Every PE's `dst` must be ready before any PE calls, as after a barrier.
+
+        Args:
+            name: NVSHMEM's name, which is "reduce", "reducescatter", "fcollect", "alltoall" or "broadcast".
+            dst: The symmetric buffer for the result.
+            src: The symmetric buffer with this PE's input.
+            dtype: The name of the elements' type.
+            op: For a reduce or a reducescatter, "sum", "max" or "min".
+            root: For a broadcast, the PE that sends.
+            stream: The stream to enqueue the collective on.
+
+        Raises:
+            BadInput: A buffer is not symmetric, or the sizes, `op` or `root` do not suit the collective.
+            Unavailable: PEs share a GPU without MPS.
+        """
+        kind, dtype = _one_of(COLLECTIVES, name, "a collective"), dtype_name(dtype)
+        self._require_full_api("for a collective")
+        dst, src = self._symmetric(dst), self._symmetric(src)
+        dst_blocks, src_blocks = (self.size if each else 1 for each in (kind.dst_has_blocks, kind.src_has_blocks))
+        count = dst.nbytes // dst_blocks // itemsize(dtype)
+        nbytes = count * itemsize(dtype)
+        if (dst.nbytes, src.nbytes) != (nbytes * dst_blocks, nbytes * src_blocks):
+            raise BadInput(f"{dst!r} and {src!r} do not suit a {name} of {dtype} on {self.size} PEs")
+        if op not in (OPS if kind.reduces else [None]) or (root is None) == (name == "broadcast"):
+            raise BadInput(f"a {name} cannot take op={op!r} and root={root!r}")
+        call = Collective(name, dst.ptr, src.ptr, nbytes, dtype, op, None if root is None else self._checked_pe(root))
+        with self._queue(stream) as handle:
+            self._shmem.collective(self.handle, call, handle)
+
     def split(self, start: int, stride: int, size: int) -> "Team | None":
         """Create a team from evenly spaced PEs of this team. This method is collective.
 
@@ -292,8 +334,7 @@ class Team:
         """
         if start < 0 or stride < 1 or size < 1 or start + (size - 1) * stride >= self.size:
             raise BadInput(f"{size} PEs from {start}, {stride} apart, do not fit in a team of {self.size}")
-        if self._shmem.limited:
-            raise Unavailable("needs a GPU for each PE, or MPS, to split a team; found PEs that share a GPU without it")
+        self._require_full_api("to split a team")
         handle = self._shmem.split(self.handle, start, stride, size)
         if handle is None:
             return None
@@ -332,6 +373,10 @@ class Team:
             resource = self._world.heap.pop()
             resource.release()
             self._shmem.free(resource.detail)
+
+    def _require_full_api(self, purpose: str) -> None:
+        if self._shmem.limited:
+            raise Unavailable(f"needs a GPU for each PE, or MPS, {purpose}; found PEs that share a GPU without it")
 
     @contextmanager
     def _queue(self, stream: Any, wait: bool = True) -> Iterator[int]:
@@ -389,7 +434,7 @@ class Team:
         return signal.ptr
 
 
-def _one_of(vias: dict[str, _Record], via: str) -> _Record:
-    if via not in tuple(vias):
-        raise BadInput(f"{via!r} is not a way to make this transfer: choose {', '.join(vias)}")
-    return vias[via]
+def _one_of(choices: dict[str, _Record], name: str, what: str = "a way to make this transfer") -> _Record:
+    if name not in tuple(choices):
+        raise BadInput(f"{name!r} is not {what}: choose {', '.join(choices)}")
+    return choices[name]
