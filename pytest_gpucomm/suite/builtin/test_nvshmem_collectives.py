@@ -62,7 +62,7 @@ class TestCollectives(_Collectives):
 @only_tests(
     "test_all_reduce", "test_reduce_scatter", "test_all_gather", "test_all_to_all", "test_broadcast", "test_values"
 )
-class TestThreePes(_Collectives):
+class TestMoreRanks(_Collectives):
     """The collectives are correct in more dtypes, on a number of PEs that is not a power of two."""
 
     dtypes = ("bfloat16", "float16", "float32", "float64", "int32", "uint64")
