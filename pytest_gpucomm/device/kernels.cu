@@ -15,7 +15,7 @@ extern "C" __global__ void wait_at_gate(const volatile u64* open, u64 timeout) {
   for (u64 start = nanoseconds(); !*open && nanoseconds() - start < timeout;) {}
 }
 
-// One thread for each byte of a guard, counted away from the buffer.
+// Launch one block with a thread for each byte of a guard. On each side, thread 0 writes the byte next to the buffer.
 extern "C" __global__ void write_guards(unsigned char* buffer, u64 nbytes, u64 before, u64 after) {
   unsigned shift = threadIdx.x % 8 * 8;
   buffer[-1 - (int)threadIdx.x] = before >> shift;

@@ -47,8 +47,10 @@ extern "C" __global__ void copy_by_tma(char* dst, const char* src, u64 nbytes) {
   __shared__ alignas(128) char shifted[TILE];
   __shared__ alignas(8) u64 arrivals;
 
-  // Where the ends are aligned differently, a load starts `skew` bytes early and the block shifts the tile. A margin
-  // keeps such loads inside the source. Plain loads and stores move the few bytes at either edge.
+  // A bulk copy needs aligned addresses. If `src` and `dst` are aligned differently, each load starts `skew` bytes
+  // early, and the block shifts the tile in shared memory before storing it. The bulk copies then leave out `margin`
+  // more bytes at each end of the buffer, so that no load reads outside the source. Ordinary loads and stores move the
+  // bytes before `head` and from `tail` on.
   unsigned skew = ((u64)src - (u64)dst) % UNIT, margin = skew ? UNIT : 0;
   u64 head = min(nbytes, -(u64)dst % UNIT + margin);
   u64 tail = head + (max(nbytes - head, (u64)margin) - margin) / UNIT * UNIT;

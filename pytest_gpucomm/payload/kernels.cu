@@ -1,4 +1,9 @@
-// The twins of these kernels are in kernels.py, and the words are explained in sequence.py.
+// Writes a payload to a buffer, and compares a buffer with a payload.
+//
+// Any 64-bit word of a payload can be computed from its index, so a check computes the expected bytes and reads only
+// the buffer. The kernels access most of a buffer as aligned 16-byte vectors, and the few bytes at each end one by one.
+// sequence.py defines the words, and the runs of fixed patterns that may replace some of them. kernels.py has the NumPy
+// versions of these kernels.
 typedef unsigned long long u64;
 typedef unsigned char u8;
 
@@ -7,7 +12,8 @@ constexpr int FILL_BATCH = 4, CHECK_BATCH = 8;  // vectors that a thread takes a
 constexpr u64 NONE = ~0ull;
 constexpr int INDEX_BITS = 36;
 
-// The loops over vectors are compiled once for each of these, so that runs cost the other sequences nothing.
+// The loops over vectors are compiled once for each form, so that a sequence without runs never tests for them.
+// SKEWED means that the buffer's vectors do not start on a word of the sequence.
 enum Form { ALIGNED, SKEWED, WITH_RUNS };
 
 struct ByteSequence {
@@ -41,15 +47,15 @@ struct ByteSequence {
   }
 };
 
-// A buffer as loose bytes, then aligned 16-byte vectors, then loose bytes again. The vectors start on a 128-byte
-// line, so that a warp's accesses do not straddle lines.
+// Divides a buffer into a head of single ("loose") bytes, aligned 16-byte vectors, and a tail of single bytes. The
+// vectors start on a 128-byte cache line, so that a warp's accesses do not straddle lines.
 struct Split {
   u64 head, vectors, tail;
 
   __device__ Split(const u8* buffer, u64 nbytes)
       : head(min(nbytes, -(u64)buffer % 128)), vectors((nbytes - head) / 16), tail(head + vectors * 16) {}
 
-  // The loose byte that this thread takes, or one past the end.
+  // Returns the offset of the loose byte that this thread handles. If it has none, the offset is outside the buffer.
   __device__ u64 loose() const {
     if (blockIdx.x) return NONE;
     return threadIdx.x < head ? threadIdx.x : tail + threadIdx.x - head;
@@ -112,8 +118,10 @@ __device__ void check_vectors(Tally& tally, const u8* buffer, Split split, ByteS
   }
 }
 
-// Each block outputs: bytes compared, bytes wrong, the complement of the first wrong offset, the offset past the last,
-// and how many guard bytes are wrong. A guard word of 0 means that there is no guard.
+// Each block outputs a row of five counts: the bytes compared, the wrong bytes, the bitwise complement of the offset of
+// the first wrong byte, the offset just past the last wrong byte, and the wrong guard bytes. The complement lets a
+// maximum find the lowest offset. `before` and `after` are the words that fill the guard bytes on each side of the
+// buffer. If `before` is 0, the buffer has no guards.
 extern "C" __global__ void __launch_bounds__(GUARD, 3)
 check(u64* output, const u8* buffer, u64 nbytes, u64 mul, u64 add, u64 flip, u64 run_bits, u64 offset, u64 before, u64 after) {
   __shared__ u64 total[OUTPUT_WORDS];
@@ -146,7 +154,8 @@ check(u64* output, const u8* buffer, u64 nbytes, u64 mul, u64 add, u64 flip, u64
     output[blockIdx.x * OUTPUT_WORDS + threadIdx.x] = total[threadIdx.x];
 }
 
-// Each block outputs the complement of the offset of its first aligned 16 bytes that all match, or 0.
+// Each block looks for the first aligned 16-byte vector that matches the sequence. It outputs the bitwise complement of
+// that vector's offset, or 0 if it finds none.
 extern "C" __global__ void
 find_match(u64* output, const u8* buffer, u64 nbytes, u64 mul, u64 add, u64 flip, u64 run_bits, u64 offset) {
   __shared__ u64 best;
@@ -166,7 +175,8 @@ find_match(u64* output, const u8* buffer, u64 nbytes, u64 mul, u64 add, u64 flip
   if (!threadIdx.x) output[blockIdx.x * OUTPUT_WORDS] = best;
 }
 
-// A row of a table of pieces. One block takes each row, and the check adds its counts to the last three words.
+// One of many small destinations in a buffer (see pieces.py). `start` is its position in the buffer, and `offset` is
+// its position in the payload. One block handles each piece. `check_pieces` adds its counts to the last three fields.
 struct Piece {
   u64 start, offset, nbytes, compared, wrong, wrong_guards;
 };

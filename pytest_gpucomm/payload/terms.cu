@@ -1,4 +1,9 @@
-// The twins of these kernels are in terms.py, which also explains the terms.
+// Writes one rank's input to an exact reduction (`fill_terms`), and checks a reduction's result (`check_result`).
+//
+// A term is one rank's input for one element, and the members are the ranks that take part. Each thread handles eight
+// elements at a time. For each member, the thread computes one 64-bit word of that member's payload, and turns the
+// word's eight bytes into eight terms. It reduces those terms over the members, and writes or compares the result.
+// terms.py defines the terms exactly, and has the NumPy versions of these kernels.
 typedef unsigned long long u64;
 typedef unsigned short u16;
 typedef unsigned char u8;
@@ -12,7 +17,7 @@ struct Terms {
   u64 mul, add, largest, is_signed, scale, op, itemsize, encoding, members[MAX_RANKS / 64];
 };
 
-__shared__ u64 adds[MAX_RANKS];  // of the members' sequences, in any order
+__shared__ u64 adds[MAX_RANKS];  // the addend of each member's sequence, in any order
 __shared__ unsigned members;
 
 __device__ inline void list_members(const Terms& terms) {
@@ -30,7 +35,7 @@ __device__ inline u64 mix(u64 x) {
   return x ^ x >> 32;
 }
 
-// The dot product picks a byte and multiplies it in one instruction.
+// Scales byte `lane` of `word` to the range 0 to span - 1. __dp4a selects and multiplies the byte in one instruction.
 __device__ inline int level(u64 word, int lane, unsigned span) {
   return __dp4a((unsigned)(word >> lane / 4 * 32), span << lane % 4 * 8, 0u) >> 8;
 }
@@ -70,7 +75,8 @@ __device__ inline Bits encode(int value) {
   return half;
 }
 
-// The elements of one word of the sequence. They are packed, so that a load need not end before they are compared.
+// The eight elements that come from one word of the sequence. They stay packed in 32-bit words, because unpacking would
+// wait for the load. The thread can then compute the expected values while the load is in flight.
 template <class Bits>
 struct alignas(sizeof(Bits) == 1 ? 8 : 16) Vector {
   static constexpr int WORDS = LANES * sizeof(Bits) / 4, PACKED = sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1;
@@ -80,7 +86,7 @@ struct alignas(sizeof(Bits) == 1 ? 8 : 16) Vector {
     if (sizeof(Bits) == 8) return words[2 * lane % WORDS] | (u64)words[(2 * lane + 1) % WORDS] << 32;
     return words[lane / PACKED] >> lane % PACKED * 8 * sizeof(Bits);
   }
-  // The lane must be zero.
+  // The element in this lane must still be zero, because a narrow element is ORed into its word.
   __device__ void set(int lane, Bits bits) {
     if (sizeof(Bits) == 8) words[2 * lane % WORDS] = bits, words[(2 * lane + 1) % WORDS] = (u64)bits >> 32;
     else words[lane / PACKED] |= (unsigned)bits << lane % PACKED * 8 * sizeof(Bits);
@@ -91,7 +97,8 @@ struct Tally {
   u64 compared = 0, wrong = 0, first = ~0ull, stop = 0;
 };
 
-// Each thread takes the elements of one word at a time. With no tally it writes them, and with one it compares them.
+// Each thread handles the eight elements of one word at a time. If `tally` is null, the thread writes the elements to
+// the buffer. Otherwise it compares them with the buffer, and counts the differences in `tally`.
 template <class Bits, Encoding As>
 __device__ inline void visit(Tally* tally, u8* buffer, u64 nbytes, u64 offset, const Terms& terms) {
   constexpr u64 SIZE = sizeof(Bits);
@@ -99,7 +106,8 @@ __device__ inline void visit(Tally* tally, u8* buffer, u64 nbytes, u64 offset, c
   bool is_aligned = (u64)buffer % SIZE == 0;
   unsigned count = members;
   u64 stride = gridDim.x * (u64)blockDim.x, index = offset / SIZE / LANES + blockIdx.x * (u64)blockDim.x + threadIdx.x;
-  u64 start = index * LANES * SIZE - offset;  // Before the buffer it wraps round, and so is past the end.
+  // The first word may start before the buffer. `start` then wraps to a huge value, which the bounds checks reject.
+  u64 start = index * LANES * SIZE - offset;
   for (u64 code = index * terms.mul; (long long)start < (long long)nbytes;
        start += stride * LANES * SIZE, code += stride * terms.mul) {
     bool whole = start < nbytes && start + LANES * SIZE <= nbytes && ((u64)buffer + start) % alignof(Vector<Bits>) == 0;
@@ -108,7 +116,7 @@ __device__ inline void visit(Tally* tally, u8* buffer, u64 nbytes, u64 offset, c
 
     int values[LANES];
     reduce(values, terms, code, count);
-    u64 signs = tally || count > 1 ? 0 : mix(code + adds[0]);  // Only one rank's terms have negative zeros.
+    u64 signs = tally || count > 1 ? 0 : mix(code + adds[0]);  // A negative zero is written only in an input.
     for (int k = 0; k < LANES; k++) right.set(k, !values[k] && signs >> k * 8 & 1 ? SIGN : encode<Bits, As>(values[k]));
     unsigned differs = 0;
     for (int k = 0; k < right.WORDS; k++) differs |= found.words[k] ^ right.words[k];
@@ -157,7 +165,8 @@ extern "C" __global__ void fill_terms(u8* buffer, u64 nbytes, u64 offset, Terms 
   visit_any(nullptr, buffer, nbytes, offset, terms);
 }
 
-// Each block outputs what one of `check` in kernels.cu does, but for the guards. The offsets are of whole elements.
+// Each block outputs the same row as a block of `check` in kernels.cu, except that no guard bytes are checked. The
+// start and the end of the wrong range are rounded outwards to whole elements.
 extern "C" __global__ void __launch_bounds__(256, 3)
 check_result(u64* output, u8* buffer, u64 nbytes, u64 offset, Terms terms) {
   __shared__ u64 total[OUTPUT_WORDS];

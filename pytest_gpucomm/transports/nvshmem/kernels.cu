@@ -1,3 +1,5 @@
+// Kernels that call NVSHMEM's device API. `get_kernel` and `put_kernel` move 4 KiB with each call, and the scalar
+// kernels move one int or one byte with each call. device/compile.py puts NVSHMEM's headers in front of this file.
 typedef unsigned long long u64;
 
 constexpr u64 PIECE = 4096;
