@@ -1,7 +1,10 @@
-"""Memory that does not come from `cuMemAlloc`: from a pool, mapped from chunks, or the host's own and registered.
+"""Allocates three kinds of memory that do not come from `cuMemAlloc`.
 
-The driver reaches each kind by other code, and `cuCtxEnablePeerAccess` has no effect on a pool or on mapped chunks. A
-peer gets access to those when the memory is allocated.
+They are memory from a pool, chunks that are mapped with CUDA's virtual memory management, and host memory that is
+pinned with `cuMemHostRegister`. The driver has a separate code path for each kind, so each can have its own faults.
+
+`cuCtxEnablePeerAccess` has no effect on a pool or on mapped chunks. The functions here therefore give the peer GPUs
+access when they allocate the memory.
 """
 
 import mmap
@@ -69,7 +72,7 @@ class MappedRange:
         return resource
 
     def rotate(self) -> None:
-        """Move each chunk to the next part of the range, so that every address leads to other memory than before."""
+        """Move each chunk to the next part of the range, so that every address maps to different memory."""
         self._unmap()
         self.chunks.insert(0, self.chunks.pop())
         self._map()

@@ -21,8 +21,9 @@ from pytest_gpucomm.units import exact_size, parse_size
 class Guards:
     """An iterator of guard words, which are repeated to fill the 256 bytes on each side of a buffer.
 
-    The byte next to the buffer differs between ranks, between buffers and between the two sides of a buffer. So a copy
-    that runs one byte too far carries a different byte from the source's guard, and is noticed.
+    A copy that runs one byte too far overwrites a byte of the destination's guard with a byte of the source's guard.
+    That is noticed only if the two bytes differ. So the byte next to the buffer differs among any 17 consecutive guards
+    of one rank, and among any 15 consecutive ranks.
     """
 
     def __init__(self) -> None:
@@ -55,7 +56,7 @@ class Buffer:
         self.place = place
         self.nbytes = nbytes
         self.owner = owner
-        self.home = place.number if home is None else home  # Imported memory is used from another GPU.
+        self.home = place.number if home is None else home  # For imported memory, `place` may be another GPU.
         self.guards: tuple[int, int] | None = None
         self.has_margins = False  # whether the allocation has room for guards on both sides
         self._ptr = ptr
@@ -78,7 +79,7 @@ class Buffer:
             from cupy.cuda import runtime
 
             if runtime.streamIsCapturing(options["stream"]):
-                options["stream"] = -1  # CuPy would make the captured stream wait for CuPy's own, which CUDA refuses.
+                options["stream"] = -1  # CuPy would make this stream wait for CuPy's, which a capture forbids.
         return self.array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:

@@ -15,7 +15,7 @@ from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.system import native_path
 
 # Where NVSHMEM's library has no machine code for a GPU, the linker compiles all of the library from PTX, which takes
-# minutes on a slow processor. These seconds do not count towards the test's deadline.
+# minutes on a slow processor. Before linking, a rank therefore extends the test's deadline by this many seconds.
 _LONGEST_LINK = 600
 
 # NVSHMEM's headers name three std:: traits that NVRTC lacks.

@@ -34,14 +34,14 @@ class Via(NamedTuple):
     name: The value of `via=`, which is also the mechanism's name in reports.
     issue: Starts the copy. It takes the issuing GPU, the destination's GPU number, a stream, dst, src and nbytes.
     blocking: The call has no stream parameter, so it runs on the legacy default stream.
-    on_stream: The via that takes its place when the test names another stream.
+    on_stream: The mechanism to use instead if the test passes a stream other than the default stream.
     stream_error: The message for a test that names a stream, if the mechanism has no form on a stream.
-    issuer: The end whose GPU issues a copy between two GPUs.
+    issuer: Whether the source GPU or the destination GPU issues a copy between two GPUs.
     needs_access: The issuing GPU must have peer access to the other one.
-    falls_back: Where the pair offers no such access, it goes through the host instead.
+    falls_back: If the pair cannot have that peer access, the copy goes through host memory instead of failing.
     local: `Gpu.copy` offers the mechanism, because its call does not name a second GPU.
     direct: Between two GPUs, it moves the bytes by a kernel's loads or stores.
-    needs: The attribute that the issuing GPU must have, and the reason for the skip where it does not.
+    needs: The attribute that the issuing GPU must have, and the reason to give for the skip if the GPU lacks it.
     issue_many: Starts many copies in one call. It takes the issuing GPU, a stream, and lists of dst, src and nbytes.
     """
 
@@ -163,7 +163,8 @@ def copy_many(
 ) -> None:
     """Issue a copy from `gpu` for each destination offset, source offset and size in `shapes`, and wait once.
 
-    Several `threads` share the copies between them. They start together, and each has a stream of its own.
+    Several `threads` share the copies between them. They start together. Each thread has a stream of its own,
+    unless the mechanism takes no stream.
     """
     if not isinstance(threads, int) or not 0 < threads <= _MAX_THREADS:
         raise BadInput(f"threads takes a whole number from 1 to {_MAX_THREADS}, not {threads!r}")

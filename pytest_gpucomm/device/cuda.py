@@ -48,13 +48,13 @@ class CudaDriver(CudaSharing):
 
     def attribute(self, device: int, name: Attribute) -> int:
         if name == "batch":
-            # Bindings call the form of their own major version, which an older driver lacks.
+            # cuda-bindings calls the signature of its own major CUDA version, which an older driver lacks.
             needed = max(_FIRST_WITH_BATCHES, cu.CUDA_VERSION // 1000 * 1000)
             return hasattr(cu, "cuMemcpyBatchAsync") and int(checked(cu.cuDriverGetVersion)) >= needed
         if name == "tma":
             return self._attribute(device, "COMPUTE_CAPABILITY_MAJOR") >= 9
         value = self._attribute(device, _ATTRIBUTES[name])
-        return value & 1 if name == "pool_fd" else value  # a mask of handle types, in which descriptors are 1
+        return value & 1 if name == "pool_fd" else value  # In this mask of handle types, bit 0 is file descriptors.
 
     def _attribute(self, device: int, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -168,7 +168,7 @@ class CudaDriver(CudaSharing):
     ) -> None:
         self.load(device, kernel)
         # The driver wants a pointer to each argument, and reads only as many low bytes as the parameter has.
-        # The arguments lie side by side, so the last parameter may be a struct that takes several.
+        # The arguments are contiguous, so the last parameter may be a struct that spans several of them.
         count = len(args)
         block = (ctypes.c_uint64 * (2 * count + 1))()
         address = ctypes.addressof(block)

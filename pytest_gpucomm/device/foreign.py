@@ -15,7 +15,7 @@ def as_buffer(array: Any) -> Buffer:
     """Return one of our buffers as it is, or a view of a contiguous CuPy, PyTorch or NumPy array."""
     if isinstance(array, Buffer):
         return array
-    if hasattr(array, "data_ptr"):  # PyTorch, whose array interfaces refuse bfloat16 and gradients
+    if hasattr(array, "data_ptr"):  # PyTorch's array interfaces refuse bfloat16, and tensors that need gradients.
         _require_contiguous(array.is_contiguous())
         if array.device.type not in ("cpu", "cuda"):
             raise BadInput(f"a tensor must be on the host or a CUDA device, not on {array.device}")

@@ -28,6 +28,9 @@ class Host(RawHost):
         Args:
             size: A number of bytes, or text such as "4MiB".
             offset: The buffer starts this many bytes past a multiple of 256.
+
+        Raises:
+            BadInput: `size` is not a valid size, or `offset` is negative.
         """
         return alloc_guarded(self, size, offset)
 
@@ -51,13 +54,17 @@ class Gpu(RawGpu):
         Args:
             size: A number of bytes, or text such as "4MiB".
             offset: The buffer starts this many bytes past a multiple of 256.
+
+        Raises:
+            BadInput: `size` is not a valid size, or `offset` is negative.
+            CudaError: The GPU is out of memory.
         """
         return alloc_guarded(self, size, offset)
 
     def alloc_pinned(self, size: int | str, offset: int = 0) -> Buffer:
         """Return a guarded buffer of zeroed, pinned host memory, which the kernels of every GPU can reach.
 
-        The arguments are those of `alloc`.
+        The arguments and the errors are those of `alloc`.
         """
         nbytes, padded = padded_size(size, offset)
         base = self.driver.alloc_pinned(self.index, padded)
@@ -117,10 +124,12 @@ class Gpu(RawGpu):
         Args:
             shapes: A `(dst_offset, src_offset, size)` for each copy.
             via: The mechanism, as for `copy`.
-            threads: The number of threads that issue the copies at the same time, each on a stream of its own.
+            threads: The number of host threads, from 1 to 64, that issue the copies at the same time. Each thread has
+                a stream of its own, unless `via` is a call that takes no stream, such as memcpy.
 
         Raises:
-            BadInput: A shape is empty, or is not inside both buffers.
+            BadInput: A shape is empty or is not inside both buffers, or `via` or `threads` is invalid.
+            Unavailable: The GPU or the driver lacks that mechanism, so the test skips.
         """
         copies.copy_many(self, dst, src, shapes, _local_via(via), threads=threads)
 
@@ -128,6 +137,10 @@ class Gpu(RawGpu):
         """Compile and load kernels now.
 
         Otherwise a kernel is loaded at its first launch, and CUDA may then wait for kernels that are still running.
+
+        Raises:
+            BadInput: A kernel does not compile.
+            Unavailable: The GPU is simulated and a kernel has no `twin`, so the test skips.
         """
         for kernel in loaded:
             self.driver.load(self.index, kernel)

@@ -49,7 +49,7 @@ def host_bytes(ptr: int, nbytes: int, owner: object = None) -> Bytes:
     """Return a view of host memory. The view keeps `owner` alive."""
     raw: Any = _ANY_LENGTH.from_address(ptr)
     raw.owner = owner
-    if not nbytes:  # It would otherwise get a stride of 0, with which PyTorch refuses to view it as another dtype.
+    if not nbytes:  # An empty array would get a stride of 0, and PyTorch could not view it as another dtype.
         return np.frombuffer(raw, np.uint8, 1)[:0]
     return np.frombuffer(raw, np.uint8, nbytes)
 

@@ -1,4 +1,4 @@
-"""The twins of `kernels.cu` and `tma.cu`."""
+"""The NumPy versions ("twins") of the kernels in `kernels.cu` and `tma.cu`, for host memory and simulated GPUs."""
 
 import time
 from collections.abc import Iterator

@@ -69,6 +69,7 @@ class GpuPair:
             state: off, src_to_dst, dst_to_src or both.
 
         Raises:
+            BadInput: `state` is none of those four.
             Unavailable: The pair does not offer the state, or a GPU is at its limit of peers, so the test skips.
             CudaError: The driver advertises peer access, but fails to enable it.
         """
@@ -130,13 +131,15 @@ class GpuPair:
         """Copy a rectangle of bytes with `cuMemcpy2DAsync`, and wait for the copy.
 
         Args:
+            dst: A buffer on one GPU of the pair. The first row starts at its first byte.
+            src: A buffer on the other GPU. The first row starts at its first byte.
             width: The number of bytes in each row.
             rows: The number of rows.
             dst_pitch: The number of bytes from the start of one row in `dst` to the start of the next row.
             src_pitch: The same distance in `src`.
 
         Raises:
-            BadInput: The rows do not fit in one of the buffers.
+            BadInput: The rows do not fit in one of the buffers, or the buffers are not on the pair's two GPUs.
         """
         for buffer, pitch in ((dst, dst_pitch), (src, src_pitch)):
             if min(width, rows) < 1 or width > pitch or (rows - 1) * pitch + width > buffer.nbytes:
@@ -152,7 +155,7 @@ class GpuPair:
         _deliver_rows(dst, range(0, rows * dst_pitch, dst_pitch), width, arrival)
         if rows > 1:
             copy_rows(dst.ptr + dst_pitch, src.ptr + src_pitch, width, rows - 1)
-        gpu.tap.issue(Transfer(arrival, copy_rows, dst.ptr, src.ptr, width, gpu, 0))  # Only this row can get a fault.
+        gpu.tap.issue(Transfer(arrival, copy_rows, dst.ptr, src.ptr, width, gpu, 0))  # Faults hit only the first row.
         self.synchronize()
 
     def copy_3d(
@@ -165,7 +168,7 @@ class GpuPair:
         src_volume: Volume,
         via: str = "peer_3d",
     ) -> None:
-        """Copy a box of bytes, and wait.
+        """Copy a 3D box of bytes from `src`, on one GPU of the pair, to `dst` on the other GPU, and wait for the copy.
 
         Args:
             extent: The box's width in bytes, its number of rows and its number of planes.
@@ -174,7 +177,7 @@ class GpuPair:
             via: peer_3d for `cuMemcpy3DPeerAsync`, or memcpy_3d for `cuMemcpy3DAsync`.
 
         Raises:
-            BadInput: The box does not fit in one of the buffers.
+            BadInput: The box does not fit in a buffer, the buffers are not on the pair's two GPUs, or `via` is unknown.
         """
         if via not in ("peer_3d", "memcpy_3d"):
             raise BadInput(f"{via!r} is not a way to copy a box: choose peer_3d or memcpy_3d")

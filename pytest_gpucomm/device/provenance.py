@@ -22,13 +22,14 @@ from pytest_gpucomm.device.resource import Resource
 from pytest_gpucomm.evidence import Arrival, Damage, ledger
 
 MAX_SPANS = 100_000  # Past this many, the table is compacted.
-MAX_SPANS_OF_ONE = 1000  # Compacting leaves this many to one allocation.
+MAX_SPANS_OF_ONE = 1000  # Compacting merges an allocation into one span if it has more spans than this.
 
 ALREADY_HELD = "a destination may have held the data before its transfer, which then proves nothing: poison it first"
 
-Owner = Callable[[], object]  # a weak reference to what keeps an allocation
+Owner = Callable[[], object]  # a weak reference to the object that keeps an allocation alive
 
-_ANY_DATA = object()  # the content of a range that proves nothing until it is poisoned
+# The content of a range that may hold any data. A check of such a range proves nothing until the range is poisoned.
+_ANY_DATA = object()
 _START, _STOP = itemgetter(0), itemgetter(1)
 
 
@@ -51,8 +52,8 @@ class _Span(NamedTuple):
     owner: Owner
     content: object = None  # A key for the data and its position, or None for poison and for unknown bytes.
     arrival: Arrival | None = None
-    labelled: bool = False  # The test named the arrival, perhaps ahead of the transfer.
-    carried: object = None  # A key for what the arrival brought, if it was one of our copies.
+    labelled: bool = False  # The test set `arrival` with `Buffer.label`, perhaps before the transfer.
+    carried: object = None  # If one of this package's copies made the transfer, a key for the data that it copied.
 
 
 class Provenance:
@@ -94,7 +95,11 @@ class Provenance:
         self._apply(stream, self._deliver, extent, arrival, labelled)
 
     def copied(self, dst: Extent, src: Extent, arrival: Arrival, stream: int | None = None) -> None:
-        """Record a copy. If another path has delivered the same data since the last check, neither is proved."""
+        """Record a copy.
+
+        If another path has delivered the same data since the last check, the check cannot tell which of the two copies
+        worked. It then credits neither path.
+        """
         self._apply(stream, self._copy, dst, src.ptr, arrival)
 
     def compare(self, dst: Extent, src: Extent, is_equal: Callable[[], bool]) -> None:
@@ -106,7 +111,8 @@ class Provenance:
         start, stop = dst.ptr, dst.ptr + dst.nbytes
         with self._lock:
             content, spans = self._content_from(src.ptr, start, stop), self._within(start, stop, _reference(dst.owner))
-        if not content or len(spans) != 1 or (span := spans[0]).carried == content:  # `copied` judges a repeat.
+        # If an unchecked copy has already brought the same data, `copied` decides what the second copy proves.
+        if not content or len(spans) != 1 or (span := spans[0]).carried == content:
             return
         is_held = span.content == content
         in_doubt = is_held or not isinstance(dst.owner, Resource) or dst.owner.exposed
@@ -216,7 +222,7 @@ class Provenance:
         return (content[0], content[1] + source - start) if isinstance(content, tuple) else None
 
     def _within(self, start: int, stop: int, owner: Owner) -> list[_Span]:
-        """Return spans that cover the range exactly. Unknown and freed parts of it go to `owner`."""
+        """Return spans that cover the range exactly. Unknown and freed parts get `owner` as their owner."""
         found: list[_Span] = []
         position = bisect_right(self._spans, start, key=_STOP)
         while start < stop:

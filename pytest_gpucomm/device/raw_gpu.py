@@ -34,7 +34,8 @@ class RawGpu(Place):
 
     index: int
     number: int
-    host_numbers: ClassVar[dict[int, int]] = {}  # each ordinal's number, if a launcher hides some of the GPUs
+    # If a launcher hides some GPUs from this process, this maps each CUDA ordinal to the GPU's number on the host.
+    host_numbers: ClassVar[dict[int, int]] = {}
 
     def __init__(self, driver: Driver, index: int, topology: Topology | None = None, tap: Tap | None = None) -> None:
         self.driver = driver

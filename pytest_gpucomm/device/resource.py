@@ -19,7 +19,7 @@ class Resource:
         self._on_drop = weakref.finalize(self, dropped.append, release)
         self.detail = detail  # The allocator keeps here what it needs to share or free the memory.
         self.exports = 0  # the number of current shares of this memory with other processes
-        self.exposed = False  # The test has had an array of this memory, or has written its own bytes to it.
+        self.exposed = False  # whether the test may have changed the bytes, through `Buffer.array` or `Buffer.write`
 
     @property
     def alive(self) -> bool:

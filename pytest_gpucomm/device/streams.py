@@ -41,6 +41,9 @@ class Event:
         """Record the event on a stream, and return the event.
 
         The event completes when the work that is now queued on `stream` is done.
+
+        Raises:
+            BadInput: `stream` is not a stream, or is a `Stream` of another GPU.
         """
         self.gpu.driver.record_event(self.gpu.index, self.native, stream_handle(stream, self.gpu.index) or 0)
         return self

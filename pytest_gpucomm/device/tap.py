@@ -1,7 +1,8 @@
 """The hook at which `--gpucomm-inject` damages transfers and skips waits.
 
-Our copies, NVSHMEM's gets and puts, and the waits for events, signals, quiets and barriers pass it. Transfers by UCX,
-MPI, NCCL, a test's own kernel or a user's transport do not: `Step.check_received` damages those after they arrive.
+This package's copies and NVSHMEM's gets and puts go through the hook. So do the waits for CUDA events, and NVSHMEM's
+`wait_signal`, `quiet` and `barrier`. Transfers by UCX, MPI, NCCL, a test's own kernel or a user's transport bypass the
+hook. `Step.check_received` damages the data of those transfers after it has arrived.
 """
 
 from collections.abc import Callable
@@ -21,14 +22,15 @@ class Transfer(NamedTuple):
     nbytes: int
     place: Place  # The transfer is issued here.
     stream: int | None
-    remote_src: bool = False  # `src` is on another PE, and `move` reads from nowhere else
-    move_in_order: Move | None = None  # Faults use this if later work on the stream does not wait for `move`.
+    remote_src: bool = False  # An NVSHMEM get: `src` is on another PE, so `move` cannot copy from a local buffer.
+    # A blocking replacement for a non-blocking `move`. A fault takes several steps, which must run in order.
+    move_in_order: Move | None = None
 
 
 class Tap:
     """The default hook, which issues each transfer and wait unchanged."""
 
-    passive = True  # it changes nothing, so a transfer may stay fused with its signal
+    passive = True  # The hook changes nothing, so callers may bypass it with one call, such as a put with a signal.
 
     def issue(self, transfer: Transfer) -> None:
         transfer.move(transfer.dst, transfer.src, transfer.nbytes)

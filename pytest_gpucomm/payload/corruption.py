@@ -16,8 +16,8 @@ class Corruption(AssertionError):
         findings: The first damaged ranges, each with the kind of damage.
         wrong_bytes: The number of wrong bytes in the whole buffer.
         size: The size of the buffer that was checked.
-        where: The path by which the data came, such as "GPU 0 -> GPU 1", or else the place of the buffer.
-        round: The round of the data that was expected.
+        where: The path by which the data came, such as "GPU 0 -> GPU 1". If the path is unknown, the buffer's device.
+        round: The `round` number of the payload or reduction that was expected.
     """
 
     __module__ = "pytest_gpucomm"  # as users import it, and as pytest then prints it
@@ -25,7 +25,7 @@ class Corruption(AssertionError):
     def __init__(self, damage: Damage, round: int) -> None:
         super().__init__(damage, round)
         self._damage = damage
-        self._others: list[Damage] = []  # of the other failed checks that this error reports
+        self._others: list[Damage] = []  # the damage of the other failed checks that this error reports
         self.size = damage.size
         self.wrong_bytes = damage.wrong_bytes
         self.findings: list[Finding] = damage.findings

@@ -1,4 +1,4 @@
-"""The one way in which a failed check becomes a record in the report and an error for the test."""
+"""Turns a failed check into a record in the report and a `Corruption` error. Every kind of check uses this module."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def record_damage(
     arrivals: Sequence[Arrival] = (),
     where: str = "",
 ) -> Corruption:
-    """Charge the running test with a failed check of `buffer`, and return the error for the caller to raise.
+    """Record a failed check of `buffer` in the running test's evidence, and return the error to raise.
 
     `arrivals` are the paths that the evidence blames, and may be empty. The message names the first of those paths,
     unless `where` gives another description.

@@ -1,7 +1,8 @@
-"""What kind of damage a buffer has, and where.
+"""Works out which ranges of a buffer are damaged, and what each range holds in place of the payload.
 
-A few bytes at each damaged place are read through the host to form a guess. Kernels then find how far that guess
-holds, so the cost on the host does not grow with the buffer.
+The diagnosis copies a few bytes from the start of each damaged range to the host, and guesses what they are, such as
+poison or an earlier round's data. Kernels then find how far the buffer matches that guess, so the host's work does not
+grow with the buffer.
 """
 
 from collections.abc import Iterator
@@ -20,11 +21,12 @@ from pytest_gpucomm.units import counted
 MAX_FINDINGS = 16
 
 _SAMPLE = 96
-_GAP = 8  # right bytes in a row that end a damaged range
-_SURE = 4  # bytes in a row that a known sequence does not match by chance
+_GAP = 8  # A damaged range ends where this many consecutive bytes are correct.
+_SURE = 4  # A guess such as zeros or poison must match this many bytes, or all the bytes of a shorter range.
 # Any 8 bytes decode to some position in some payload. A decoded origin is believed only if this many bytes match it.
 _DECODED = 12
-_MOST_FLIPS = 2  # bits in a wrong byte, on average; garbage has four
+# Damage counts as bit flips if its wrong bytes average at most this many wrong bits. Random garbage averages four.
+_MOST_FLIPS = 2
 
 
 class _Guess(NamedTuple):
@@ -92,7 +94,7 @@ class Diagnosis:
             return self._right_on_the_host(at, limit)
         length = _damaged_length(difference)
         flips = np.unpackbits(difference[:length]).reshape(-1, 8).sum(axis=1, dtype=np.int64)
-        if length > 1 or flips[0] > 1 or self._size == 1:  # amid right bytes, one wrong bit is a flip
+        if length > 1 or flips[0] > 1 or self._size == 1:  # A lone wrong bit is a flip, so skip the guesses.
             for guess in self._guesses(at, floor, sample, length):
                 return self._extend(guess, at, floor)
         stop = at + length if length + _GAP <= sample.size else self._end_of_noise(at, limit)
@@ -159,7 +161,10 @@ class Diagnosis:
         return Finding(guess.kind, start, stop, guess.sentence, source=source, **guess.details)
 
     def _start_of_misplaced(self, at: int, stop: int) -> int:
-        """Return where misplaced data starts, or `stop`. Garbage may be only a header in front of it."""
+        """Return where recognisable data starts within a range of garbage, or `stop` if there is none.
+
+        For example, a transport may deliver its own header in front of the data, which is then shifted.
+        """
         distance = _DECODED
         while at + distance + _SAMPLE <= stop:
             probe = at + distance

@@ -33,7 +33,7 @@ from pytest_gpucomm.payload.values import (
 _WINDOW = 4096  # The diagnosis reads this many elements at a time, starting at a wrong element.
 _MOST_WINDOWS = 8
 _SAMPLE = 64  # It reads no further window once it has this many wrong elements.
-_SURE = 4  # This many wrong elements do not fit an explanation by chance.
+_SURE = 4  # A mistake is named only with this many wrong elements, since fewer could match it by chance.
 _BLOCK_BYTES, _MOST_BLOCKS = THREADS * 8 * 4, 4096
 _TERMS_SHOWN = 4
 
@@ -42,14 +42,14 @@ class FullRangeReduction(Reduction):
     """A sum, max, min or average of the terms that `values.py` describes. It is used as a `Reduction` is.
 
     Attributes:
-        accumulate: The dtype that a sum is promised to be at least as precise as, or None for the terms' own dtype.
+        accumulate: A sum must be at least as precise as a sum in this dtype. None means the terms' own dtype.
     """
 
     OPS = ALL_OPS
     accumulate: str | None = None
 
     def digest(self, buffer: Buffer) -> int:
-        """Return a checksum of a result, made on the buffer's device. Both zeros count alike, and so do all NaNs."""
+        """Return a checksum of a result, made on the buffer's device. 0.0 equals -0.0, and all NaNs are equal."""
         arguments = buffer.ptr, buffer.nbytes, *self._values(self.round).words()
         return int(buffer.place.run_for_output(digest_values, _blocks(buffer.nbytes), arguments, None)[:, 0].sum())
 

@@ -12,7 +12,7 @@ from pytest_gpucomm.payload.sequence import ByteSequence
 # A kernel reports the first offset that it finds as `ALL_BITS - offset`. The maximum over all blocks then gives the
 # lowest offset, and 0 means that nothing was found.
 ALL_BITS = 2**64 - 1
-PIECE_WORDS = 6  # in a row of a table of pieces: start, offset, nbytes, compared, wrong and wrong guards
+PIECE_WORDS = 6  # the number of 64-bit fields in the `Piece` struct of kernels.cu
 
 _kernel = kernels_in("pytest_gpucomm.payload")
 

@@ -29,10 +29,11 @@ class Payload:
         sender: A number from 0 to 1,023, usually the rank that sends the data.
         round: A number from 0 up that tells one transfer from the next, so that stale data can be recognised.
         run_length: With 0, all bytes look random. With a power of two from 16 up, every second block of that many
-            bytes is a run of zeros, of ones, or of alternating words.
+            bytes is a fixed pattern, called a run: all zeros, all ones, alternating words or alternating bits.
 
     Raises:
-        BadInput: An argument is out of range. The methods raise it for an array that is not contiguous.
+        BadInput: An argument is out of range. The methods also raise it for an array that is not contiguous, for
+            an `offset` outside the payload's 512 GiB, and for a `stream` with an array in host memory.
     """
 
     def __init__(self, seed: int = 1, sender: int = 0, round: int = 0, *, run_length: int = 0) -> None:
@@ -125,7 +126,7 @@ def payload_sequence(payload: Payload) -> ByteSequence:
 
 
 def diagnose(scanner: Scanner, identity: Identity, expected: SequenceView, tally: Tally) -> Corruption:
-    """Name the damage that a check counted, charge the running test with it, and return its error."""
+    """Diagnose the damage that a check counted, record it in the running test's evidence, and return the error."""
     buffer = scanner.buffer
     findings = Diagnosis(scanner, identity, expected).findings(tally)
     arrivals = provenance.arrivals(buffer, *((tally.start, tally.stop) if tally.wrong else ()))
@@ -133,7 +134,7 @@ def diagnose(scanner: Scanner, identity: Identity, expected: SequenceView, tally
 
 
 def check_guards(buffer: Buffer, round: int) -> None:
-    """Raise `Corruption` unless the guards are whole. Use it for a buffer whose parts are checked one by one."""
+    """Raise `Corruption` if a guard byte has changed. Use this for a buffer whose parts are checked one by one."""
     __tracebackhide__ = True
     if findings := list(guard_findings(Scanner(buffer, None))):
         raise record_damage(buffer, 0, findings, round)

@@ -16,9 +16,10 @@ _STANDARD = [*_QUICK, 2, 16, 4 * KiB - 1, 4 * KiB + 1, 64 * KiB, MiB + 1, 2 * Mi
 _FULL = [*_STANDARD, 3, 8, 15, 17, 127, 512, 32 * KiB + 1, 2 * MiB - 1, 2 * MiB + 1, 256 * MiB + 3]
 _SIZES = {"quick": _QUICK, "standard": _STANDARD, "full": _FULL}
 
-HUGE_SIZES = (2 * GiB - 1, 2 * GiB + 1, 4 * GiB - 1, 4 * GiB + 4099)  # These straddle the limits of 32 bits.
+HUGE_SIZES = (2 * GiB - 1, 2 * GiB + 1, 4 * GiB - 1, 4 * GiB + 4099)  # on both sides of 2**31 and 2**32
 
-Relay = Callable[[Payload | Reduction, Buffer, int], None]  # damages a buffer that is about to be checked at an offset
+# Under --gpucomm-inject, a relay damages a buffer just before its check. It takes the data, the buffer and the offset.
+Relay = Callable[[Payload | Reduction, Buffer, int], None]
 
 
 class Payloads:
@@ -49,6 +50,10 @@ class Payloads:
     def get(self, round: int = 0, sender: int = 0) -> Payload:
         """Return the `Payload` of one round and sender. Every combination of the two has different bytes.
 
+        Args:
+            round: A number that tells one transfer from the next, so that a check recognises stale data.
+            sender: A number that tells one origin from another, usually the rank that sends the data.
+
         Raises:
             BadInput: `round` is negative, or `sender` is not from 0 to 1,023.
         """
@@ -57,14 +62,15 @@ class Payloads:
     def reduction(
         self, dtype: Any, round: int = 0, ranks: Iterable[int] | None = None, op: str = "sum", signed: bool = False
     ) -> Reduction:
-        """Return whole-number terms for each rank, whose reduction is exact in any order.
+        """Return a `Reduction`, whose inputs ("terms") are whole numbers that give an exact result in any order.
 
         Args:
             dtype: A dtype of NumPy, CuPy or PyTorch, or its name.
             round: A number that tells one reduction from the next.
             ranks: The ranks that take part. By default, all ranks of the test do.
             op: "sum", "max" or "min".
-            signed: Whether the terms include negative numbers and negative zero, and use most of the dtype's precision.
+            signed: Whether the terms include negative numbers and negative zero. Signed terms also use most of the
+                dtype's precision, up to 30 bits.
 
         Raises:
             BadInput: An argument is invalid, or the dtype cannot hold an exact sum over so many ranks.
@@ -79,13 +85,14 @@ class Payloads:
         op: str = "sum",
         accumulate: str | None = None,
     ) -> FullRangeReduction:
-        """Return terms from the whole range of `dtype`, whose check accepts the result of any order of summation.
+        """Return a reduction whose terms cover the whole range of `dtype`. Its check allows any order of summation.
 
         `dtype`, `round` and `ranks` are as for `reduction`.
 
         Args:
             op: "sum", "max" or "min", or for a floating-point dtype also "avg".
-            accumulate: With "float32", a sum must be at least as precise as a sum in float32.
+            accumulate: The name of a floating-point dtype, such as "float32". A sum must then be at least as precise as
+                a sum in that dtype. By default, a sum need only be as precise as a sum in `dtype`.
 
         Raises:
             BadInput: An argument is invalid.

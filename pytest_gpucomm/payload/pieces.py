@@ -1,4 +1,9 @@
-"""Thousands of small destinations in one buffer, which one kernel poisons and one kernel checks."""
+"""Thousands of small destinations in one buffer, which one kernel poisons and one kernel checks.
+
+A launch for each destination ("piece") would take far longer than the copies. So the host uploads a table with a row
+for each piece, and one block handles each row. The check writes its counts back to the table. Only the smallest and the
+largest damaged piece are then diagnosed.
+"""
 
 import numpy as np
 
@@ -48,7 +53,7 @@ class Pieces:
             arrival = next(iter(provenance.arrivals(self._buffer)), None)
             ledger.current.passed_many(sizes[whole].tolist(), arrival)
         damaged = sorted(rows[~whole].tolist(), key=lambda row: row[2])
-        # The smallest shows at which size the fault begins, and the largest shows its kind best.
+        # The smallest piece shows the size at which the fault begins. The largest piece gives the best diagnosis.
         failures = [self._diagnose(*row) for row in damaged[:1] + damaged[1:][-1:]]
         provenance.delivered(self._buffer, None)
         for failure in failures:
@@ -66,7 +71,7 @@ class Pieces:
         piece = self._buffer[start : start + size]
         piece.guards = self._guards
         scanner, expected = Scanner(piece, None), SequenceView(self._sequence, source)
-        again = scanner.compare(expected, 0, size)  # Bytes that were only late are right by now.
+        again = scanner.compare(expected, 0, size)  # Bytes that merely arrived late are correct by now.
         extent = (again.start, again.stop) if again.wrong else (0, size)
         corruption = diagnose(scanner, self._identity, expected, Tally(wrong, *extent, wrong_guards))
         corruption.add_note(f"this piece went from offset {source:,} of the source to {start:,} of the destination")

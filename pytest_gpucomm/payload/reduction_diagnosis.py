@@ -22,7 +22,7 @@ from pytest_gpucomm.payload.scanner import Scanner, Tally
 from pytest_gpucomm.payload.terms import BFLOAT, OPS, Terms
 
 _SAMPLE = 2048  # elements
-_SURE = 4  # elements in a row that do not fit an explanation by chance
+_SURE = 4  # A sample needs this many elements, since a shorter one could match a known mistake by chance.
 # Negative zeros are blamed only if the probability that the damage coincides with them by chance is below this limit.
 _CHANCE = 1e-4
 _OTHER_ROUNDS = (-1, 1, -2, 2, -3, -4)
@@ -32,9 +32,9 @@ _OTHER_ROUNDS = (-1, 1, -2, 2, -3, -4)
 class ReductionDiagnosis:
     scanner: Scanner
     offset: int
-    terms_of: Callable[[int], Terms]  # given a round
+    terms_of: Callable[[int], Terms]  # returns the terms of a round
     round: int
-    size: int  # the number of the test's ranks, also those outside the subgroup
+    size: int  # the number of ranks in the test, including those outside the subgroup
     dtype: str
     poison: int
 
@@ -130,13 +130,17 @@ def _guess(sentence: str, kind: Kind = "garbage", **details: Any) -> Finding:
 
 
 def _usual_groups(size: int, members: int) -> list[range]:
-    """Return all ranks, and the groups of neighbours and of evenly spaced ranks that they divide into."""
+    """Return the groups that a library might have reduced over by mistake.
+
+    These are all `size` ranks, each block of `members` consecutive ranks, and each group of evenly spaced ranks. For
+    groups of 2 among 4 ranks, they are 0-3, then (0, 1) and (2, 3), then (0, 2) and (1, 3).
+    """
     neighbours = (range(first, first + members) for first in range(0, size - members + 1, members))
     return [range(size), *neighbours, *(range(first, size, size // members) for first in range(size // members))]
 
 
 def _without_each(rows: Any, join: Any) -> list[Any]:
-    """Return the result with each row left out in turn. One row gives none."""
+    """Return the reduction of `rows` with each row left out in turn. With only one row, the list is empty."""
     if len(rows) < 2:
         return []
     before, after = join.accumulate(rows), join.accumulate(rows[::-1])[::-1]

@@ -1,4 +1,4 @@
-"""The calls of the payload kernels on a buffer, made on the device that holds it."""
+"""Runs the kernels that fill, compare and search a buffer, on the device that holds the buffer."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,14 +16,14 @@ from pytest_gpucomm.payload.terms import Terms, check_result, fill_terms
 _FILL_BYTES, _CHECK_BYTES = THREADS * 16 * 4, THREADS * 16 * 8  # what a block covers in one pass
 _FILL_BLOCKS = 2**20
 _FIRST_WINDOW = 16384
-_TERMS_BLOCKS = 4096  # Each block first lists the ranks, so each should then have much to do.
+_TERMS_BLOCKS = 4096  # Each block first builds a list of the ranks, so a few long-running blocks are cheaper.
 
 
 class Tally(NamedTuple):
     """What a check counted."""
 
     wrong: int
-    start: int  # of the span that holds every wrong byte
+    start: int  # `start` and `stop` bound the range that holds every wrong byte.
     stop: int
     wrong_guards: int
 
@@ -68,7 +68,7 @@ class Scanner(NamedTuple):
         return self.tally(self.buffer.place.run_for_output(check_result, blocks, arguments, self.stream), start, stop)
 
     def queue_check(self, view: SequenceView, output: KernelOutput) -> None:
-        """Queue a check of the buffer and its guards. Once it has run, `tally` reads `output`, which is pinned."""
+        """Queue a check of the buffer and its guards. `output` must be pinned. Pass it to `tally` after the check."""
         output.fill(0)
         arguments = *self._arguments(view, 0, self.buffer.nbytes), *(self.buffer.guards or (0, 0))
         self.buffer.place.run(kernels.check, len(output), (output.ctypes.data, *arguments), self.stream)
@@ -92,7 +92,10 @@ class Scanner(NamedTuple):
         return stop
 
     def first_match(self, candidates: list[SequenceView], start: int, stop: int) -> tuple[int, SequenceView | None]:
-        """Return the offset of the first aligned 16 bytes that match a candidate, and that one; or `stop` and None."""
+        """Return the offset of the first aligned 16 bytes that match a candidate, and that candidate.
+
+        If nothing matches, return `stop` and None.
+        """
         for low, high in _windows(start, stop):
             high = min(stop, high + 15)
             found = []
@@ -105,7 +108,7 @@ class Scanner(NamedTuple):
         return stop, None
 
     def read(self, start: int, stop: int) -> Bytes:
-        """Copy a range to the host, which reads it by another path than the kernels do."""
+        """Copy a range to the host. The copy does not use a kernel's loads, so it is a second opinion on the bytes."""
         return self.buffer.place.read(self.buffer.ptr + start, stop - start, self.stream or 0)
 
     def _scan(self, kernel: Kernel, view: SequenceView, start: int, stop: int, *more: int) -> KernelOutput:

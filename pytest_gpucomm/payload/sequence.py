@@ -22,7 +22,8 @@ from pytest_gpucomm.device.kernel import Bytes
 
 INDEX_BITS, ROUND_BITS, SENDER_BITS = 36, 18, 10
 MAX_BYTES = 8 << INDEX_BITS
-POISON = 0x5A5A5A5A5A5A5A5A  # four bits of each byte, so that poison is never taken for a flipped bit
+# Poison is the data XORed with this mask. It inverts four bits of each byte, so poison never looks like a bit flip.
+POISON = 0x5A5A5A5A5A5A5A5A
 
 _WORD = 2**64
 _MIX = 0xD6E8FEB86659FD93
@@ -32,15 +33,15 @@ _RUNS = np.array(
 )  # even and odd words
 _KEPT_BYTES = 5 << 20
 _CHUNK_WORDS = 16384  # the working arrays stay in the processor's cache
-_CHUNK_BYTES = 8 * (_CHUNK_WORDS - 2)  # whole vectors, and room for a start inside a word
+_CHUNK_BYTES = 8 * (_CHUNK_WORDS - 2)  # a multiple of 16, with spare words for a chunk that starts inside a word
 
 
 class ByteSequence(NamedTuple):
-    """An endless run of bytes. Its fields are kernel arguments."""
+    """The bytes of one payload, computed on demand. The kernels take these fields as arguments, in this order."""
 
     mul: int
     add: int
-    flip: int = 0  # one byte eight times, such as POISON
+    flip: int = 0  # Every word is XORed with this mask, such as POISON. Its eight bytes must be equal.
     run_bits: int = 0  # A run has 2**run_bits words. With 0 there are no runs.
 
     def chunks(self, offset: int, nbytes: int) -> Iterator[tuple[int, Bytes]]:

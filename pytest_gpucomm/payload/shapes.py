@@ -21,7 +21,7 @@ class RandomShapes:
 
     def sizes(self, count: int, smallest: int, largest: int) -> Numbers:
         """Return log-uniform sizes, of which a third are moved to a power of two or next to one."""
-        # Each size has its own part of the range, so that even a few leave no wide gap.
+        # The sampling is stratified, so that even a few sizes cover the range without a wide gap.
         fractions = (self._random.permutation(count) + self._random.random(count)) / count
         exact = smallest * ((largest + 1) / smallest) ** fractions
         rounded = 2 ** np.log2(exact).round() + self._random.choice(_NEAR, count)
@@ -43,8 +43,8 @@ class RandomShapes:
         Each destination has room for its own guards on both sides.
         """
         sizes = self.sizes(count, 1, largest)
-        # Every seed must include the largest size. Otherwise `gpucomm compare` would take a smaller maximum in another
-        # run for a size that no longer passes.
+        # Every seed must include the largest size. Otherwise a run could have a smaller largest size than its
+        # baseline, and `gpucomm compare` would report that the larger size no longer passes.
         sizes[sizes.argmax()] = largest
         spare = (span - int(sizes.sum())) // count
         assert spare >= 2 * GUARD, "the pieces do not fit"

@@ -71,17 +71,23 @@ class Step:
         return self._control is None
 
     def payload(self, sender: int = 0) -> Payload:
-        """Return this step's payload for `sender`."""
+        """Return this step's payload for `sender`, a number from 0 to 1,023. Any other number raises `BadInput`."""
         return Payload(self._sweep.payloads.get().seed, sender, self.round, run_length=self._run_length)
 
     def previous(self, sender: int = 0) -> Payload:
-        """Return the previous step's payload for `sender`. A read that comes too early finds this data."""
+        """Return the previous step's payload for `sender`. A read that comes too early finds this data.
+
+        The payload never has runs, even if the previous step had a `run_length`.
+        """
         return self._sweep.payloads.get(self.round - 1, sender)
 
     def src(self, buffer: Buffer) -> Buffer:
         """Return this step's part of a source buffer from `Sweep.alloc`, with new guard bytes on both sides.
 
         If `buffer` is a mapping of another rank's buffer, the part gets no guard bytes.
+
+        Raises:
+            BadInput: The part does not fit in `buffer`. For a mapping, the part is cut short instead.
         """
         return self._part(buffer, self.src_offset)
 
@@ -110,7 +116,7 @@ class Step:
         Use this method in place of `check` so that `--gpucomm-inject` can damage the buffer first. That shows whether
         the test would notice a fault. As with `check`, the sweep raises any `Corruption` after the last step.
         """
-        if self._sweep.relay and isinstance(payload, Payload):  # A reduction's own check does this.
+        if self._sweep.relay and isinstance(payload, Payload):  # `Reduction.check` calls the relay itself.
             self._sweep.relay(payload, buffer, offset)
         self.check(payload, buffer, offset=offset)
 
@@ -205,7 +211,12 @@ class Sweep:
         return [*fixed_shapes(self.sizes, self._multiple_of, self._passes), *self._varied]
 
     def next_step(self, shape: Shape, run_length: int = 0) -> Step:
-        """Return a step of this shape in a new round, for a loop of your own. `Payload` explains `run_length`."""
+        """Return a step with a new round of data, for a loop of your own. Call `finish` after that loop.
+
+        Args:
+            shape: The step's size and offsets, usually an item of `shapes`.
+            run_length: The `run_length` of the step's payloads, as for `Payload`.
+        """
         self._round += 1
         return Step(*shape, self._round, self, None, run_length)
 
@@ -257,7 +268,7 @@ def varied_shapes(payloads: Payloads, sizes: Sequence[int], unit: int, salt: int
         return []
     random = RandomShapes(payloads.seed, salt)
     chosen = random.sizes(_VARIED_STEPS[payloads.level], smallest, largest)
-    # A buffer starts one guard past the start of its allocation, and so past a page boundary.
+    # Page boundaries are measured from the start of the allocation, which is GUARD bytes before the buffer.
     offsets = [random.offsets(chosen, GUARD, GUARD + _extent(sizes, unit)) - GUARD for _ in ("src", "dst")]
     return list(map(Shape, *((column // unit * unit).tolist() for column in (chosen, *offsets))))
 
@@ -284,7 +295,7 @@ def _gpu_number(allocator: Allocator) -> int | None:
 
 
 def _most_sharing(hosts: Sequence[str], gpus: Sequence[set[int | None]]) -> int:
-    """Return the most ranks that allocate from one memory, given each rank's host and GPUs."""
+    """Return the largest number of ranks that allocate from the same GPU, or from the same host's memory."""
     if any(None in numbers for numbers in gpus):
         return max(Counter(hosts).values())
     return max(Counter((host, gpu) for host, numbers in zip(hosts, gpus, strict=True) for gpu in numbers).values())

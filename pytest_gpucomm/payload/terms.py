@@ -29,7 +29,7 @@ class Terms(NamedTuple):
     """The terms of some ranks in one round, and the operation that joins them."""
 
     mul: int
-    add: int  # of rank 0's sequence
+    add: int  # the addend of rank 0's sequence, from which the other ranks' addends follow
     largest: int
     signed: int
     scale: int
@@ -39,7 +39,7 @@ class Terms(NamedTuple):
     ranks: tuple[int, ...]
 
     def words(self) -> tuple[int, ...]:
-        """Return the kernels' last parameter, in which each rank is a bit."""
+        """Return the fields of the `Terms` struct in `terms.cu` as 64-bit words. `ranks` becomes a bit mask."""
         members = sum(1 << rank for rank in self.ranks)
         return *self[:-1], *(members >> 64 * word & ALL_BITS for word in range(_MEMBER_WORDS))
 
@@ -72,7 +72,7 @@ class Terms(NamedTuple):
         return values.astype(f"{'f' if self.encoding == FLOAT else 'i'}{self.itemsize}").view(f"u{self.itemsize}")
 
     def difference(self, found: Bytes, values: Any) -> Any:
-        """Return the bits of each element of `found` that differ from `values`. Either zero equals the other."""
+        """Return the bits of each element of `found` that differ from `values`. 0.0 and -0.0 count as equal."""
         bits = found.view(f"u{self.itemsize}") ^ self.encode(values)
         if self.encoding != INTEGER and self.signed:
             bits[values == 0] &= ~self.sign
