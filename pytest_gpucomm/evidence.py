@@ -52,7 +52,7 @@ class Damage(Struct, kw_only=True, omit_defaults=True):
     """One failed check."""
 
     size: Count
-    wrong_bytes: Count  # exact, although `findings` is capped
+    wrong_bytes: Count  # the count for the whole buffer, even if `findings` lists only the first ranges
     findings: list[Finding]
     where: str = ""  # such as "GPU 0 -> GPU 1 (SYS)"
 
@@ -103,7 +103,7 @@ class Path(Struct, kw_only=True, omit_defaults=True):
 
 
 class Arrival(NamedTuple):
-    """How the bytes in a buffer got there. The buffer keeps it with their range until the next check records it."""
+    """The path of a transfer into a buffer. `device/provenance.py` keeps it until the next check of those bytes."""
 
     src: int | None
     dst: int | None
@@ -158,7 +158,7 @@ class RankRecord(Struct, kw_only=True, omit_defaults=True):
     ports: list[str] = []  # the RDMA ports that the rank's sends used
     failed: bool = False  # The rank failed by itself, and not because another rank left.
     crashed: bool = False  # It died by itself, and not because the launcher ended the job.
-    stalled: bool = False  # It was still starting at the deadline, and was not waiting for another rank.
+    stalled: bool = False  # At the deadline, the rank was still starting and was not waiting for another rank.
 
 
 class Exchange(Struct, omit_defaults=True):
@@ -168,7 +168,7 @@ class Exchange(Struct, omit_defaults=True):
     dst: Count
     bytes_verified: Count = 0
     failure: str = ""  # "damaged", "hung" or "broke"
-    load: Load | None = None  # while all rails of all hosts were kept full
+    load: Load | None = None  # what was sent while the NICs of all hosts were saturated at once
     rate_alone: Amount | None = None  # bytes a second while only this pair of hosts used the rail
 
 
@@ -205,10 +205,10 @@ class Evidence(Struct):
     overridden: list[str] = []  # the test's own variables that a trial of --gpucomm-triage replaced
     injected: int = 0  # transfers that --gpucomm-inject damaged
     faults: list[str] = []  # the injected faults that damaged those transfers
-    nic: str = ""  # of one rank, as in `RankRecord`
+    nic: str = ""  # the NIC of this rank, as in `RankRecord`; `add` does not merge it
     exchanges: list[Exchange] = []
     bus_bandwidth: float | None = None  # of a collective under load, as measured by the slowest rank
-    variant: Variant = {}  # of the transfers that are under way
+    variant: Variant = {}  # the variant of the transfers that are now running; see `Ledger.variant`
 
     def path(self, arrival: Arrival, variant: Variant | None = None) -> Path:
         """Return the record of an arrival's path, creating it if needed. `variant` defaults to the current one."""

@@ -36,7 +36,7 @@ class Hub:
         self.dropouts: list[int] = []  # ranks that failed, skipped or died
         self.dead: set[int] = set()  # The other ranks continue without these ranks.
         self._latest_phase = 0
-        # Ranks whose call was refused. They leave a phase because of another rank, so they are not blamed.
+        # Ranks whose call was refused. Such a rank leaves its phase because another rank did, so it is blamed last.
         self._refused: set[int] = set()
 
     def arrive(self, rank: int, contribution: Contribution) -> dict[int, Answer]:
@@ -47,7 +47,7 @@ class Hub:
         return self._meet()
 
     def remove(self, rank: int, phase: int) -> dict[int, Answer]:
-        """Record that a rank has died, and move it to `phase`, its last. No later collective waits for that rank."""
+        """Record that a rank has died, and move it to `phase`, the final phase. No later collective waits for it."""
         self.dead.add(rank)
         self.waiting.pop(rank, None)
         self.phases[rank] = phase

@@ -52,10 +52,12 @@ class Peers:
         self._exchange("barrier", b"", progress)
 
     def allgather(self, obj: T, progress: Progress = None) -> list[T]:
+        """Return every rank's object in rank order, with None for a rank that has died."""
         parts = self._exchange("allgather", pickle.dumps(obj), progress)
         return [cast(T, part and pickle.loads(part)) for part in parts]
 
     def gather(self, obj: T, progress: Progress = None) -> list[T]:
+        """On rank 0, return what `allgather` would. On the other ranks, return an empty list."""
         parts = self._exchange("gather", pickle.dumps(obj), progress)
         return [cast(T, part and pickle.loads(part)) for part in parts]
 

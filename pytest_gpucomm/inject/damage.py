@@ -47,11 +47,13 @@ class FaultyTransfer:
     transient = drop
 
     def zeros(self) -> None:
+        """Deliver zeros in place of the data."""
         Scanner(self._scratch()[: self._nbytes], self._transfer.stream).fill(SequenceView(ZEROS, 0))
         for at in range(0, self._nbytes, SCRATCH):
             self._write_wrong(at, self._scratch()[: self._nbytes - at])
 
     def bitflip(self) -> None:
+        """Flip one bit of the middle byte."""
         self._move(0, 0, self._nbytes)
         byte = self._scratch()[:1]
         self._save_correct(byte, self._nbytes // 2)
@@ -59,25 +61,31 @@ class FaultyTransfer:
         self._write_wrong(self._nbytes // 2, byte)
 
     def tail(self) -> None:
+        """Leave out the last byte."""
         self._move(0, 0, self._nbytes - 1)
 
     def overrun(self) -> None:
+        """Write one byte past the end."""
         self._move(0, 0, self._nbytes + 1)
 
     def underrun(self) -> None:
+        """Write one byte before the start."""
         self._move(-1, -1, self._nbytes + 1)
 
     def swap(self) -> None:
+        """Exchange the first two pages. A page is 2 MiB in a transfer of 4 MiB or more, and otherwise 4 KiB."""
         page = 2 * MiB if self._nbytes >= 4 * MiB else 4 * KiB
         self._move(0, page, page)
         self._move(page, 0, page)
         self._move(2 * page, 2 * page, self._nbytes - 2 * page)
 
     def shift(self) -> None:
+        """Deliver the data 8 bytes too low in the destination. The last 8 bytes are correct."""
         self._move(0, _SHIFT, self._nbytes - _SHIFT)
         self._move(self._nbytes - _SHIFT, self._nbytes - _SHIFT, _SHIFT)
 
     def foreign(self) -> None:
+        """Overwrite up to the first 4 MiB with another sender's payload."""
         self._move(0, 0, self._nbytes)
         other = self._scratch()[: self._nbytes]
         Payload(self._seed, _FOREIGN_SENDER).fill(other, stream=self._transfer.stream)

@@ -1,7 +1,7 @@
 """Chooses which transfers and waits of a test get a fault.
 
-The product's own copies and waits pass through a `Tap`. The `Injector` replaces that tap, and so can perform a transfer
-incorrectly or skip a wait. Transfers by other libraries, such as UCX and MPI, do not pass through the tap.
+This package's own copies and waits pass through a hook, the `Tap`. The `Injector` replaces that tap, and so can perform
+a transfer incorrectly or skip a wait. Transfers by other libraries, such as UCX and MPI, do not pass through the tap.
 `Injector.relay` damages their data after it has arrived, just before the data is checked.
 """
 

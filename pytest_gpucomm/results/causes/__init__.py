@@ -52,7 +52,8 @@ _PHRASES = {
     "copied_by": "is a {}'s copy",
     "memory_offset": "is at certain addresses, which begin {} into an allocation of most of the GPU's memory",
 }
-# The tests of these collectives cycle through ops or roots, and the report does not record which one failed.
+# The tests of these collectives cycle through ops or roots, and the report does not record which op or root failed.
+# A fault of only one op or root therefore looks intermittent.
 _TAKE_TURNS = {"all_reduce": "ops", "reduce_scatter": "ops", "broadcast": "roots"}
 _MOVERS = {
     "copy engine": ("Copy engines fail and kernels pass", "a kernel", "cudaMemcpy"),
@@ -75,7 +76,8 @@ class Split(NamedTuple):
 def find_causes(report: Report) -> list[Cause]:
     """Return the causes of a run's failures.
 
-    Causes found in the hosts' self-checks come first, then bad hosts, and then the other causes, the largest first.
+    In a cluster, each host first runs a self-check, which tests that host alone. Causes found in the self-checks come
+    first, then bad hosts, and then the other causes, starting with the cause that explains the most failures.
     Failures that no factors explain are returned as causes with no factors.
     """
     bad_hosts = find_bad_hosts(report)

@@ -65,7 +65,7 @@ def _is_local_copy(observation: Observation) -> bool:
 def _needs_no_peer_access(failure: Observation) -> bool:
     if not failure.path:
         return failure.result.factors.get("access") == "off"
-    # In a test of several GPUs, bytes that reach the host damaged may have crossed a link before.
+    # In a test of several GPUs, a damaged copy to the host may only repeat the damage of an earlier peer copy.
     is_local = failure.path.src is None or (not _values([failure], "link") and len(failure.result.gpus) == 1)
     return is_local or ("access", "off") in failure.traits
 

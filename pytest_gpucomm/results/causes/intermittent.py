@@ -13,9 +13,11 @@ from typing import NamedTuple
 from pytest_gpucomm.results.causes.observations import Observation, Trait, copied_by, preference
 
 MIN_FAILED_CHECKS = 3
-MAX_SHARE = 1 / 3  # A fault that depends on alignment fails a larger share of a sweep's checks.
+# If a larger share of the checks failed, the fault may be deterministic, such as one that depends on alignment.
+MAX_SHARE = 1 / 3
 MIN_EXPECTED = 5  # If this many failures are expected, the chance of seeing none is below 1%.
-# Each block of these transfers is a separate check, and its position in the list decides whether it fails.
+# These mechanisms transfer a list of blocks, and each block is checked separately. A fault that always hits the same
+# position in the list fails only a few checks, and so would look intermittent.
 _LISTS = ("put_many", "get_many")
 
 

@@ -1,4 +1,9 @@
-"""Splits results into observations: the passes and failures that the search for causes has to tell apart."""
+"""Splits results into observations: the passes and failures that the search for causes has to tell apart.
+
+Each path of a test becomes one observation, which fails if a check found damage on that path. So a failed test can
+yield passes too. A failure with no damaged path, such as a hang, becomes a single observation of the whole test. An
+observation is described by its traits. A trait is a factor with a value, such as ("gpu", 3) or ("via", "push").
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import combinations
@@ -36,7 +41,7 @@ class Observation(NamedTuple):
     # For a failure, the smallest size that failed, or 0 if unknown. For a pass, an upper bound on the sizes that
     # passed.
     size: float
-    passed_below: int = 0  # of a failed path, the largest size that passed on it
+    passed_below: int = 0  # for a failed path, the largest size that passed, which may exceed the failing size
     path: Path | None = None
 
 

@@ -19,7 +19,7 @@ OF_THE_TOPOLOGY = ("nvlinks_down", "nvlink_without_peer_access", "fabric_not_rea
 
 
 def hardware_problems(report: Report) -> Iterator[Problem]:
-    """Yield the problems of every machine. What an operator has declared to be known bad is only a warning."""
+    """Yield the problems of every machine. A problem on a part that is declared known bad is only a warning."""
     for machine in machines(report):
         excused = known_bad_parts(report, machine)
         own_name = "" if machine is report.machine else machine.hostname
@@ -38,7 +38,11 @@ def _severity(excused: list[frozenset[int]], *gpus: int) -> ProblemSeverity:
 def _reported_error(
     report: Report, machine: Topology, error: ErrorCount, in_use: set[int], excused: list[frozenset[int]]
 ) -> Problem:
-    """A serious error fails the run only on a GPU that the run used, and that is not known to be bad."""
+    """Return the problem for one error counter or Xid of a GPU or an RDMA port.
+
+    A GPU's serious error fails the run, unless no test used the GPU, the GPU is known to be bad, or the error may
+    belong to another MIG instance. A port's serious error fails the run only if the run depends on that port.
+    """
     assessment = assess(error, report.duration)
     facts: dict[str, Factor] = {"name": error.name, "count": error.count, "meaning": assessment.meaning}
     hosts, gpus = host_label(report, machine), [] if error.gpu is None else [error.gpu]

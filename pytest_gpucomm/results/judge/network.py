@@ -1,4 +1,8 @@
-"""Problems of a cluster: hosts that lack GPUs or rails, and NICs that are slow under load."""
+"""Problems of a cluster: hosts that lack GPUs or rails, and NICs that are slow under load.
+
+A rail is the part of the network that joins the corresponding NIC of every host. A rail port is an RDMA port that is
+the nearest port to one of its host's GPUs.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

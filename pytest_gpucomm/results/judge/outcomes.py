@@ -10,8 +10,8 @@ from pytest_gpucomm.results.judge.proof import damaged_without_failing
 from pytest_gpucomm.results.lines import grouped
 from pytest_gpucomm.results.record import Action, Problem, Report, Result
 
-# The least share of the requested time that tests must run. Starting and stopping ranks, and tests that skip, use up
-# part of a short soak.
+# Tests must run for at least this share of the time that --gpucomm-soak asked for. The share is below 1 because
+# starting and stopping ranks, and tests that skip, use up part of a short soak.
 MIN_SOAK_SHARE = 0.5
 
 
@@ -70,7 +70,7 @@ def session_problems(report: Report) -> Iterator[Problem]:
     if report.interrupted:
         yield Problem("interrupted", "unverified", "rerun")
     elif report.soak_seconds and not having(report, "failed"):
-        seconds: dict[str, float] = defaultdict(float)  # The hosts' own checks ran at the same time.
+        seconds: dict[str, float] = defaultdict(float)  # by host, since the hosts' self-checks ran in parallel
         for result in report.results:
             seconds[result.host] += result.duration if result.rounds and result.outcome != "skipped" else 0
         soaked = seconds.pop("", 0) + max(seconds.values(), default=0)

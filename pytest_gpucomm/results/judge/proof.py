@@ -1,4 +1,4 @@
-"""What the passed tests of a run prove, once the paths on which any test saw damage are left out."""
+"""Works out what a run's passed tests prove. A path proves nothing if a test saw damage on it and did not fail."""
 
 from msgspec.structs import replace
 

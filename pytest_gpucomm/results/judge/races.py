@@ -15,7 +15,7 @@ def search_problems(report: Report) -> Iterator[Problem]:
     for (status, reason), group in left_out.items():
         tests = [test for _, test in group]
         if status == "unavailable":
-            # A marker alone does not fail a project's tests on a machine that cannot search.
+            # If only a marker asked for the search, a machine that cannot search may still exit with status 0.
             kind = "search_unavailable" if report.search_races else "marked_search_unavailable"
             yield Problem(kind, "unverified", "investigate", {"text": reason}, tests=tests)
         else:

@@ -1,4 +1,10 @@
-"""Problems in the rates of links that were timed alone, compared with similar links and with any required rate."""
+"""Finds links that are too slow, from the rates that were measured while all other links were idle.
+
+Each link is compared with the similar links of its host. If every link from a GPU to its peers is slow, or every link
+from its peers to that GPU, the GPU is named in place of the links. A slow link gives a warning. It fails the run only
+if it is a very slow NVLink, and was timed twice between idle GPUs. Each link between GPUs is also compared with any
+rate that `--gpucomm-require` names, and fails the run if it falls short.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,12 @@
-"""Problems in what a run proved. A required condition must hold on the machine, and a passing test must exercise it."""
+"""Finds what a run was required to prove and did not. Each problem here has the severity `unverified`.
+
+A condition of `--gpucomm-require` is judged in two steps. First, the condition must hold on each host (`_unmet`).
+Second, a passing test must have exercised it (`_gaps`). For example, `nvlink` needs an NVLink, and it also needs
+verified bytes that crossed an NVLink. `_PROOFS` has the rule for each kind of condition.
+
+Whatever is required, `_gaps` also reports a run that verified nothing, and the hosts and GPUs of a cluster that carried
+no verified bytes.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -129,7 +137,7 @@ def _idle_parts(report: Report, proven: list[Result]) -> Iterator[Problem]:
 
 
 def _hosts_without_rdma(report: Report, proven: list[Result], wanted: list[Condition]) -> Iterator[Problem]:
-    """Yield the hosts that did not prove a required RDMA route, where other hosts did."""
+    """If only some hosts proved a required RDMA route, yield a problem that names the other hosts."""
     for condition in wanted:
         if condition.term.proof != "bytes_over_rdma":
             continue

@@ -10,7 +10,8 @@ from pytest_gpucomm.results.links import link_name
 from pytest_gpucomm.results.record import Problem
 from pytest_gpucomm.units import counted, rate, rounded_duration
 
-# A template, or a function that chooses one. Users' text reaches a sentence only as a template's value.
+# A template for `str.format_map`, or a function that returns one. Text from a user or a report must be passed as a
+# value and never pasted into the template, because it may contain braces.
 _Wording = str | Callable[[Problem], str]
 
 _WHY_EXCUSED = {
@@ -41,7 +42,7 @@ def sentence(problem: Problem) -> str:
 
 
 def heading(problem: Problem) -> str:
-    """Return what a problem has in common with the same problem on another node. By default, that is its sentence."""
+    """Return the heading under which `fleet` groups the nodes that have this problem. The default is its sentence."""
     return _worded(problem, _HEADINGS if problem.kind in _HEADINGS else _SENTENCES)
 
 
