@@ -200,6 +200,7 @@ class Evidence(Struct):
     route_details: list[RouteDetail] = []
     libraries: list[LoadedLibrary] = []
     sizes_left_out: list[int] = []
+    untested: list[str] = []  # what a suite's promises leave out, such as "stream order"
     notes: list[str] = []  # labels that qualify the result
     settings: dict[str, str] = {}  # variables that a library added to the rank's environment
     overridden: list[str] = []  # the test's own variables that a trial of --gpucomm-triage replaced
@@ -299,6 +300,7 @@ class Evidence(Struct):
         self.loaded(*other.libraries)
         self.settings |= other.settings
         self.sizes_left_out = sorted({*self.sizes_left_out, *other.sizes_left_out})
+        self.untested = self.untested or other.untested
         self.notes = list(dict.fromkeys(self.notes + other.notes))
         if other.control:
             mine = self.control or ControlCounts()

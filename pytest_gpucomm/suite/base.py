@@ -13,6 +13,7 @@ from pytest_gpucomm.calls.promises import Promises, listed
 from pytest_gpucomm.calls.schedules import common
 from pytest_gpucomm.calls.schedules.workload import Workload
 from pytest_gpucomm.errors import BadInput, Unavailable
+from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload import Payloads, Sweep
 from pytest_gpucomm.payload.reduction import dtype_name
 from pytest_gpucomm.suite.selection import at_levels, only_needed, searches_for_races
@@ -107,7 +108,9 @@ class Suite(Promises):
         payloads, sizes = gpu_sweep.payloads, list(self.sizes(gpu_sweep.payloads))
         work = Workload(self, chosen, gpu_group.size, payloads, sizes, dtype, offered=offered)
         engine = CallEngine(adapter, gpu_group, gpu_sweep, src_memory, dst_memory, work.unit)
-        return SuiteRunner(engine, replace(work, in_stream_order=engine.in_stream_order))
+        work = replace(work, in_stream_order=engine.in_stream_order)
+        ledger.current.untested = work.untested(on_gpu=src_memory == dst_memory == "cuda")
+        return SuiteRunner(engine, work)
 
     def test_alignment(self, suite_runner: SuiteRunner) -> None:
         """No buffer needs more alignment than is promised, and the bytes next to the result stay as they were."""

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 
 from pytest_gpucomm.calls.memory import alignment_for
 from pytest_gpucomm.calls.model import Call, Operation
-from pytest_gpucomm.calls.promises import CollectivePromises, Promises, listed
+from pytest_gpucomm.calls.promises import CollectivePromises, Promises, TransportPromises, listed
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.payload import Payloads
 from pytest_gpucomm.payload.sweep import Shape, fixed_shapes, varied_shapes
 from pytest_gpucomm.payload.values import MANTISSA_BITS
-from pytest_gpucomm.units import MiB, parse_size
+from pytest_gpucomm.units import GiB, MiB, parse_size
 
 SMALL = MiB  # A call of up to this size is cheap enough to make in every variant.
 
@@ -65,6 +65,25 @@ class Workload(Generic[_Promises]):
     def variants(self) -> int:
         """The number of turns that give different calls, with another op, root or pattern."""
         return max(len(self.ops) if self.operation.reduces else 1, self.operation.variants(self.ranks))
+
+    def untested(self, *, on_gpu: bool) -> list[str]:
+        """Return the kinds of call that could apply to this operation, but that the library does not promise."""
+        promises, operation = self.promises, self.operation
+        is_missing = {
+            "stream order": on_gpu and not self.in_stream_order,
+            "strided arrays": not promises.strided and not operation.is_one_sided,
+            "sizes over 2 GiB": promises.max_size is not None and parse_size(promises.max_size) <= 2 * GiB,
+        }
+        if isinstance(promises, TransportPromises):
+            is_missing["the order of transfers"] = not promises.ordered and operation.caller == "sender"
+        if isinstance(promises, CollectivePromises):
+            is_missing |= {
+                "in-place calls": operation.in_place and not promises.in_place,
+                "CUDA graphs": on_gpu and not promises.graphs,
+                "equal bits on all ranks": operation.name == "all_reduce" and not promises.same_bits,
+                "accumulation in float32": self.dtype in ("float16", "bfloat16") and not promises.accumulate,
+            }
+        return [name for name, missing in is_missing.items() if missing]
 
     def shuffler(self) -> random.Random:
         return random.Random(self.payloads.seed)

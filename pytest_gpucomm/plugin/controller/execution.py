@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from pytest_gpucomm.evidence import Evidence, RankRecord, summed_exchanges
-from pytest_gpucomm.families import FAMILIES
+from pytest_gpucomm.families import FAMILIES, USER
 from pytest_gpucomm.machine.releases import DRIVER, Effect, releases_on
 from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.plugin.collect.builtin import suite_name
@@ -129,6 +129,7 @@ def _result(plan: Plan, execution: Execution) -> Result:
         control=evidence.control,
         overlap=evidence.overlap,
         sizes_left_out=evidence.sizes_left_out,
+        untested=evidence.untested if plan.family == USER else [],
         notes=evidence.notes,
         injected=evidence.injected,
         faults=evidence.faults,

@@ -110,6 +110,7 @@ class Result(Struct, kw_only=True):
     control: ControlCounts | None = None
     overlap: OverlapCounts | None = None
     sizes_left_out: list[Count] = []
+    untested: list[str] = []  # what the promises of a user's suite leave out, such as "stream order"
     notes: list[str] = []
     injected: int = 0
     faults: list[str] = []  # the faults in the report's `inject` that damaged a transfer of this test

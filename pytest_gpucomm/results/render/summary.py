@@ -71,6 +71,7 @@ def fact_lines(report: Report, judgement: Judgement, *, brief: bool = False) -> 
     yield from _routes_and_libraries(report, brief=brief)
     yield from _damage_without_failure(report)
     yield from _controls(report)
+    yield from _untested(report)
     if left_out := sorted({size for result in results for size in result.sizes_left_out}):
         yield f"Sizes left out: {some(map(exact_size, left_out), 6)}.", "warn"
     notes = Counter(first_line(note) for result in results for note in result.notes).most_common()
@@ -112,6 +113,16 @@ def _skips(report: Report, *, brief: bool) -> list[Line]:
         return [(f"Skipped {count_tests(skipped):,} tests, for {len(groups):,} reasons. Add -v for details.", "plain")]
     lines: list[Line] = [(f"Skipped {count_tests(each):,}: {first_line(each[0].message)}", "plain") for each in groups]
     return capped(lines, MAX_SKIP_REASONS, "reasons for skips")
+
+
+def _untested(report: Report) -> list[Line]:
+    """For each of the user's suites, list the kinds of call that its promises leave untested."""
+    suites = grouped((each for each in report.results if each.untested), lambda each: each.function.rpartition("::")[0])
+    lines: list[Line] = []
+    for suite, results in suites.items():
+        names = dict.fromkeys(name for result in results for name in result.untested)
+        lines.append((f"Not promised by {suite.rpartition('::')[2]}, so not tested: {', '.join(names)}.", "plain"))
+    return capped(lines, MAX_NOTES, "suites with untested calls")
 
 
 def _soak(report: Report) -> Iterator[Line]:
