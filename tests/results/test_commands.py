@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from results.hostile import CONTROLS, HOSTILE, MARKUP, hostile_report
 from results.synthetic import machine, report, two_way_zeros
 
+from pytest_gpucomm.results.record import Problem
+from pytest_gpucomm.results.render.problems import sentence
 from pytest_gpucomm.results.render.summary import summary_lines
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
@@ -118,3 +120,8 @@ def test_the_bare_command_lists_the_commands():
     done = subprocess.run([sys.executable, "-m", "pytest_gpucomm"], capture_output=True, text=True)
     assert done.returncode == 4
     assert "compare  show what got worse" in done.stderr
+
+
+def test_braces_in_a_test_id_or_a_reason_stay_text():
+    problem = Problem("not_searched", "warning", "investigate", {"text": "got {0}"}, tests=["t.py::test[{text.b}]"])
+    assert sentence(problem) == "t.py::test[{text.b}] could not be searched for races: got {0}"

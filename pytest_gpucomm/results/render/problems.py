@@ -31,7 +31,7 @@ _WHY_NOT_TESTED = {
     "enough_gpus": "passing tests used {gpu_count}",
     "direct_access": "direct peer access was not verified",
     "bytes_over_link": "no bytes were verified over such a link",
-    "bytes_over_rdma": "no bytes were verified on a UCX or NCCL route that took GPU memory by RDMA, unstaged",
+    "bytes_over_rdma": "no bytes were verified on a UCX or NCCL route that used GPUDirect RDMA",
     "passing_test": "no passing test used it",
 }
 
@@ -61,7 +61,10 @@ def family_title(name: object) -> str:
 
 
 def _terms(problem: Problem) -> dict[str, Any]:
-    """Return the phrases that a template may use besides the problem's facts."""
+    """Return the phrases that a template may use besides the problem's facts.
+
+    A report's text must reach a sentence through one of these fields. Inside a template, its braces would be expanded.
+    """
     on_host = f"{problem.hosts[0]} " if len(problem.hosts) == 1 else ""
     terms = {
         "hosts": some(problem.hosts),
@@ -72,6 +75,7 @@ def _terms(problem: Problem) -> dict[str, Any]:
         "gpu_count": counted(len(problem.gpus), "GPU"),
         "links": some(link_name(*ends) for ends in problem.links),
         "link_count": f"{len(problem.links):,}",
+        "tests": some(problem.tests),
         "test_count": counted(len(problem.tests), "test"),
         "family_title": family_title(problem.facts.get("family")),
     }
@@ -232,7 +236,7 @@ _SENTENCES: dict[str, _Wording] = {
     # The search for races
     "search_unavailable": "the search for races cannot run: {text}",
     "marked_search_unavailable": "the search for races cannot run: {text}",
-    "not_searched": lambda problem: f"{some(problem.tests)} could not be searched for races: {problem.facts['text']}",
+    "not_searched": "{tests} could not be searched for races: {text}",
     "nothing_searched": _nothing_searched,
     # The session
     "interrupted": "the run was interrupted",
@@ -250,7 +254,7 @@ _SENTENCES: dict[str, _Wording] = {
     "report_stale": lambda problem: f"its run ended {_duration(problem, 'age')} before that of {{newest}}",
     "report_superseded": "{path}",
     "report_repeated": "the host has several reports, and is good only if all of them are: {paths}",
-    "report_postdated": lambda problem: f"its run ended {_duration(problem, 'ahead')} from now",
+    "report_postdated": lambda problem: f"its run is dated {_duration(problem, 'ahead')} in the future",
     "report_undated": "the report has no date, so its age was not judged",
     "simulated_among_real": "the report is SIMULATED, among real ones",
     "known_bad_parts": "known-bad parts were left unverified",
