@@ -66,7 +66,7 @@ class Damage(Struct, kw_only=True, omit_defaults=True):
 
 
 class Load(Struct):
-    """What a path carried while a test kept it full."""
+    """What a path carried while a test saturated it with transfers."""
 
     bytes_checked: Count = 0  # in clean and damaged transfers
     seconds: Amount = 0.0
@@ -114,7 +114,7 @@ class Arrival(NamedTuple):
 
 
 class RouteDetail(Struct, frozen=True, omit_defaults=True):
-    """What the rank that sent knows of one of its routes."""
+    """The transport and the devices that carried one kind of operation, as the sending rank saw them."""
 
     what: str  # the operation, which is the route's key in `routes`
     transport: str
@@ -125,7 +125,7 @@ class RouteDetail(Struct, frozen=True, omit_defaults=True):
 
 
 class LoadedLibrary(Struct, frozen=True, order=True):
-    """A library as a rank really loaded it, which may not be the one that detection found."""
+    """A library that a rank loaded. It may be another copy than the one that was detected on the machine."""
 
     name: str  # ucx, nccl, nvshmem or torch
     version: str
@@ -133,21 +133,27 @@ class LoadedLibrary(Struct, frozen=True, order=True):
 
 
 class ControlCounts(Struct):
-    """An ordering test's twin without the synchronisation. If it never saw stale data, the pass shows little."""
+    """How often an ordering test read stale data when its synchronisation was removed on purpose.
+
+    If `stale` is 0, the test may be unable to detect a race.
+    """
 
     trials: int = 0
     stale: int = 0
 
 
 class OverlapCounts(Struct):
-    """How often work that was released together really ran at the same time. If it never did, the pass shows little."""
+    """How often work that a test started together on several streams really overlapped.
+
+    If `overlapped` is 0, concurrency was not tested.
+    """
 
     trials: int = 0
     overlapped: int = 0
 
 
 class RankRecord(Struct, kw_only=True, omit_defaults=True):
-    """Where a launcher put one rank, and what it proved there. GPU numbers count within the host."""
+    """The host and GPUs of one rank under a launcher, and what the rank verified. GPU numbers are the host's own."""
 
     host: str
     gpus: list[int] = []

@@ -139,7 +139,7 @@ class Buffer:
             BadInput: This machine has no GPU `src`, or `via` is not text.
         """
         if not isinstance(via, str) or via.encode(errors="replace").decode() != via:
-            raise BadInput(f"via names a mechanism in Unicode text, such as 'push', unlike {via!r}")
+            raise BadInput(f"via names a mechanism in Unicode text, such as 'push', but got {via!r}")
         src = None if src is None else _existing_gpu(src, self.place)
         arrival = Arrival(src, self.home, str.__str__(via), direct=bool(direct) and src != self.home)
         provenance.delivered(self, arrival, labelled=True)

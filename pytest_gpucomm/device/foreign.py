@@ -54,7 +54,9 @@ def _layout(interface: dict[str, Any]) -> Any:
 
 def _require_contiguous(contiguous: bool) -> None:
     if not contiguous:
-        raise BadInput("the array is not contiguous: pass each contiguous piece, with offset= for its place")
+        raise BadInput(
+            "the array is not contiguous: pass each contiguous piece, with offset= set to its position in the data"
+        )
 
 
 @cache

@@ -249,7 +249,7 @@ class GpuPair:
             (gpu.driver.enable_peer_access if on else gpu.driver.disable_peer_access)(gpu.index, peer.index)
         except CudaError as error:
             if error.code == TOO_MANY_PEERS:
-                raise Unavailable(f"needs one more peer for {gpu}, found it at the driver's limit") from None
+                raise Unavailable(f"needs peer access from {gpu}, found that it has the most peers allowed") from None
             if error.code not in (ALREADY_ENABLED, NOT_ENABLED):
                 error.add_note(f"{gpu} advertises peer access to {peer} ({self.link})")
                 raise

@@ -126,7 +126,7 @@ class Stream:
             BadInput: `flag` does not start with 4 aligned bytes.
         """
         if flag.nbytes < 4 or flag.ptr % 4:
-            raise BadInput(f"a flag needs 4 aligned bytes, unlike {flag!r}")
+            raise BadInput(f"a flag needs 4 aligned bytes, but got {flag!r}")
         self.gpu.driver.write_value(self.gpu.index, self.native, flag.ptr, value)
 
     @contextmanager

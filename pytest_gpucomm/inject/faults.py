@@ -68,7 +68,7 @@ def _fault(text: str) -> Fault:
     if fault.min_size > fault.max_size:
         raise BadInput(f"min_size is above max_size in {text!r}, so no transfer can match")
     if not fault.every:
-        raise BadInput(f"every takes a size above 0, as in every=2TB, unlike in {text!r}")
+        raise BadInput(f"every takes a size above 0, as in every=2TB, but got {text!r}")
     return fault
 
 

@@ -69,7 +69,9 @@ class Diagnosis:
         if held:
             self._known.append(_Guess("unwritten", held, "the bytes of an earlier transfer are still there", {}))
         if previous:
-            self._known.append(_Guess("stale", previous, "the data of the transfer before", {"round": identity.round}))
+            self._known.append(
+                _Guess("stale", previous, "the data of the previous transfer", {"round": identity.round})
+            )
 
     def findings(self, tally: Tally) -> list[Finding]:
         inside = list(self._inside(tally))
@@ -106,7 +108,10 @@ class Diagnosis:
             sentence = f"{'bit' if len(bits) == 1 else 'bits'} {', '.join(map(str, bits))} of the 64-bit word flipped"
             return Finding("bitflip", at, stop, sentence, bits=tuple(bits))
         return Finding(
-            "garbage", at, stop, f"no payload of this test; it starts {sample[: min(length, 8)].tobytes().hex(' ')}"
+            "garbage",
+            at,
+            stop,
+            f"the bytes match no payload of this test, and start with {sample[: min(length, 8)].tobytes().hex(' ')}",
         )
 
     def _guesses(self, at: int, floor: int, sample: Bytes, length: int) -> Iterator[_Guess]:
@@ -128,7 +133,7 @@ class Diagnosis:
     def _misplaced(self, identity: Identity, view: SequenceView) -> _Guess:
         what = "poison" if view.sequence.flip else "data"
         distance = view.offset - self._expected.offset
-        moved = f"{counted(abs(distance), 'byte')} {'further on' if distance > 0 else 'earlier'}"
+        moved = f"{counted(abs(distance), 'byte')} {'later' if distance > 0 else 'earlier'}"
         origin = f"the {what} of sender {identity.sender}, round {identity.round}" + f", from {moved}" * bool(distance)
         if identity.sender != self._identity.sender:
             return _Guess("foreign", view, origin, {"sender": identity.sender, "round": identity.round})

@@ -40,7 +40,7 @@ class Payload:
         self.run_length = index(run_length)
         self.seed, self.sender, self.round = self._identity = Identity(index(seed), index(sender), index(round))
         if not 0 <= sender < 1 << SENDER_BITS or round < 0:
-            raise BadInput(f"a sender is 0 to {(1 << SENDER_BITS) - 1:,} and a round is 0 or more, unlike in {self!r}")
+            raise BadInput(f"a sender is 0 to {(1 << SENDER_BITS) - 1:,} and a round is 0 or more, but got {self!r}")
         if run_length and (not 16 <= run_length <= MAX_BYTES or self.run_length.bit_count() > 1):
             raise BadInput(f"run_length is 0, or a power of two from 16 up, not {run_length!r}")
         self._sequence = payload_sequence(self)

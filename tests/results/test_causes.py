@@ -137,7 +137,7 @@ def test_random_failures_have_no_clean_split(seed, share):
     chance = random.Random(seed)
     run = report(fault=lambda path: chance.random() < share)
     assert run.pattern == {}
-    assert sentences(run)[0].startswith("No clean split")
+    assert sentences(run)[0].startswith("No pattern")
 
 
 def matches(factors, path):
@@ -182,7 +182,7 @@ def test_causes_of_two_faults_cover_the_failures_and_own_up_to_any_pass(one, oth
     for result in run.results:
         explained = any(matches(cause.factors, result.paths[0]) for cause in named)
         if result.outcome == "failed":
-            assert explained or "No clean split" in admitted
+            assert explained or "No pattern" in admitted
         else:
             assert not explained or "passed there too" in admitted
 

@@ -240,7 +240,7 @@ def over_pcie(path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"iommu": "translating"}, "The IOMMU translates"),
+        ({"iommu": "translating"}, "The IOMMU is in translation mode"),
         ({"acs": True}, "ACS redirects"),
         ({"bar1": 256 * MiB}, "BAR1 (256.0 MiB) is smaller"),
         ({"acs": None, "bar1": None}, "Could not read ACS or BAR1, which"),

@@ -147,7 +147,9 @@ def _by_factors(report: Report, *, are_all: bool) -> list[Cause]:
         )
     if rest := total - _tests([each for split in splits for each in split.failures]):
         which = counted(rest, "other failure" if splits else "failure").removeprefix("1 ")
-        causes.append(Cause({}, rest, f"No clean split: no factors set the {which} apart from the passes."))
+        causes.append(
+            Cause({}, rest, f"No pattern: no GPU, link or other factor separates the {which} from the passes.")
+        )
     return causes
 
 

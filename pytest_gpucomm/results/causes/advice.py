@@ -78,7 +78,10 @@ def _pcie_suspects(machine: Topology, involved: set[str]) -> Iterator[str]:
     gpus = [gpu for gpu in machine.gpus if str(gpu.index) in involved]
     small = [gpu.bar1 for gpu in gpus if gpu.bar1 and gpu.memory and gpu.bar1 < gpu.memory]
     if machine.iommu == "translating":
-        yield "The IOMMU translates, which can corrupt PCIe peer copies. On bare metal, turn it off or try iommu=pt."
+        yield (
+            "The IOMMU is in translation mode, which can corrupt PCIe peer copies. "
+            "On bare metal, turn the IOMMU off or try iommu=pt."
+        )
     if machine.acs:
         yield "ACS redirects peer traffic to the CPU, which can slow or hang it. On bare metal, turn ACS off."
     if small:

@@ -57,7 +57,7 @@ class Problem(Struct, omit_defaults=True):
 
 
 class Remedy(Struct):
-    """Settings under which a failed test passed, so often that luck is ruled out."""
+    """Settings under which a failed test passed in enough reruns to rule out chance."""
 
     settings: dict[str, str]
     passed: int
@@ -76,7 +76,7 @@ class Attempt(Struct):
 
 
 class Triage(Struct):
-    """How often a failed test failed again in fresh processes, and what else was tried."""
+    """How often a failed test failed again in fresh processes, and which other settings were tried."""
 
     failed: int
     tried: int
@@ -86,6 +86,8 @@ class Triage(Struct):
 
 
 class Result(Struct, kw_only=True):
+    """The outcome of one test, and the evidence that the test gathered."""
+
     id: str
     family: str  # the name of a built-in family, or "user"
     outcome: Outcome
@@ -116,17 +118,17 @@ class Result(Struct, kw_only=True):
     faults: list[str] = []  # the faults in the report's `inject` that damaged a transfer of this test
     duration: Amount = 0.0
     began: bool = False  # The test started, on ranks or in pytest, although it may then have skipped.
-    rounds: Count = 0  # how often ranks ran the test, which is more than once in a soak
+    rounds: Count = 0  # the number of times that the test ran on ranks, which exceeds 1 in a soak
     message: str = ""  # why it failed, skipped or xfailed
     raised_at: str = ""  # the file and line of a failure's exception
     output: str = ""  # the head and tail of a failed test's output
     advice: list[str] = []  # the doctor's diagnosis of that output
     process_failure: str = ""  # why the failure says nothing about a GPU or a link
     timed_out: bool = False
-    variant: Variant = {}  # of the transfers that were under way when an error, a crash or a hang ended the test
+    variant: Variant = {}  # the variant of the transfers that an error, a crash or a hang interrupted
     replay: str = ""  # the command that repeats a failure
     ranks: list[RankRecord] = []  # by rank, under a launcher
-    exchanges: list[Exchange] = []  # of a test that pairs the hosts
+    exchanges: list[Exchange] = []  # what each rank sent to other hosts, in a test between pairs of hosts
     suspects: list[str] = []  # the libraries that a failed test used, such as "ucx"
     races: RaceSearch | None = None
     triage: Triage | None = None
@@ -162,7 +164,10 @@ class Cause(Struct):
 
 
 class LinkTotal(Struct, kw_only=True):
-    """One direction of one link: what the tests that kept it full found, and its rate alone. `None` is the host."""
+    """One direction of one link. An end that is `None` is the host.
+
+    The record has the results of the tests that saturated the link, and its rate while all other links were idle.
+    """
 
     host: str = ""  # only in a run on several hosts
     src: GpuNumber | None
@@ -177,7 +182,7 @@ class LinkTotal(Struct, kw_only=True):
 
 
 class NicTotal(Struct, kw_only=True):
-    """What the tests that kept the network full found for one NIC."""
+    """One NIC's results in the tests that saturated the network."""
 
     host: str
     nic: str
@@ -189,7 +194,7 @@ class NicTotal(Struct, kw_only=True):
 
 
 class SlowPart(Struct):
-    """A GPU, or else one link, whose rate is far below that of similar links when it is timed alone."""
+    """A link that is much slower than similar links while all other links are idle, or a GPU whose links all are."""
 
     gpu: int | None
     links: list[tuple[int | None, int | None]]
@@ -221,7 +226,7 @@ class Report(Struct, kw_only=True):
     inject: str | None = None
     known_bad: list[str] = []
     soak_seconds: Amount = 0.0  # the time that --gpucomm-soak asked for
-    soak_passes: Count = 0  # the fewest rounds of any test that passed
+    soak_passes: Count = 0  # the smallest number of repetitions of any test that passed
     search_races: bool = False  # whether --gpucomm-races was given
     interrupted: bool = False
     machine: Topology

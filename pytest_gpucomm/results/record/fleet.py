@@ -11,7 +11,7 @@ ACTIONS: tuple[Action, ...] = get_args(Action)  # the most urgent first
 
 @dataclass
 class LinkRates:
-    """The rate of each node's slowest link of one kind, in bytes a second."""
+    """The rate of each node's slowest link of one kind, in bytes a second, in the baselines and in the new reports."""
 
     gpu_model: str
     link: str
@@ -21,7 +21,7 @@ class LinkRates:
 
 @dataclass
 class VersionCounts:
-    """How many nodes have each version of the driver, or of another piece of software."""
+    """How many nodes have each version of the driver, or of other software, before and after the change."""
 
     before: Counter[str] = field(default_factory=Counter)
     after: Counter[str] = field(default_factory=Counter)

@@ -39,7 +39,7 @@ def _from_format_1(report: Report, old: _ReportOfFormat1) -> None:
     report.errors = [_error(key, count) for key, count in old.counters.items()]
     for result, old_result in zip(report.results, old.results, strict=True):
         result.family = old_result.unlisted_family or result.family
-        # Format 1 recorded neither of these facts. The releases that wrote it assumed the following.
+        # Format 1 did not record `started` or `checked_gpus`. The releases that wrote it assumed these values.
         result.started = [name for name in result.uses if name in LIBRARIES]
         if result.bytes_verified and not result.paths:
             result.checked_gpus = result.gpus

@@ -109,7 +109,7 @@ def read_text(path: str | Path, limit: int) -> str:
 
 
 def _read_utf8(path: str | Path, limit: int) -> bytes:
-    """Return what `read_text` returns, as UTF-8. `fleet` reads gigabytes of ASCII, which is therefore not copied."""
+    """Return what `read_text` returns, as UTF-8. ASCII is not copied, because `fleet` reads gigabytes of it."""
     name = name_of(Path(path))
     try:
         with open(path, "rb") as file:
