@@ -7,7 +7,7 @@ import numpy as np
 
 from pytest_gpucomm.calls.model import Batch, LocalCall, Part
 from pytest_gpucomm.channel.peers import Progress, named
-from pytest_gpucomm.device import Buffer, Stream
+from pytest_gpucomm.device import Buffer
 from pytest_gpucomm.device.provenance import provenance
 from pytest_gpucomm.evidence import Arrival, Finding
 from pytest_gpucomm.payload import Corruption, Payload, Sweep
@@ -48,7 +48,6 @@ class Checker:
     def __init__(self, group: Group, sweep: Sweep) -> None:
         self._group, self._relay = group, sweep.relay
         self.homes: list[int | None] = []
-        self.stream: Stream | None = None  # If it is set, a payload's check waits for this stream and not for the GPU.
         self._was_notified_early = False
 
     def check(
@@ -142,7 +141,7 @@ class Checker:
         if isinstance(part.data, Payload):
             if self._relay:
                 self._relay(part.data, part.buffer, part.offset)
-            part.data.check(part.buffer, offset=part.offset, stream=self.stream)
+            part.data.check(part.buffer, offset=part.offset)
         else:
             arrivals = {each: arrival for each in local.call.ranks if (arrival := self._arrival(local, part, each))}
             part.data.check(part.buffer, offset=part.offset, arrivals=arrivals)

@@ -45,7 +45,7 @@ class Payloads:
         self._data_seed = seed ^ repetition  # A search for races changes the data of each rerun, and nothing else.
         self.level = level
         self._rank, self._size = rank, size
-        self._relay = relay
+        self.relay = relay
 
     def get(self, round: int = 0, sender: int = 0) -> Payload:
         """Return the `Payload` of one round and sender. Every combination of the two has different bytes.
@@ -75,7 +75,7 @@ class Payloads:
         Raises:
             BadInput: An argument is invalid, or the dtype cannot hold an exact sum over so many ranks.
         """
-        return Reduction(self._data_seed, dtype, round, self._rank, self._size, ranks, op, signed, self._relay)
+        return Reduction(self._data_seed, dtype, round, self._rank, self._size, ranks, op, signed, self.relay)
 
     def full_range_reduction(
         self,
@@ -97,7 +97,7 @@ class Payloads:
         Raises:
             BadInput: An argument is invalid.
         """
-        terms = FullRangeReduction(self._data_seed, dtype, round, self._rank, self._size, ranks, op, relay=self._relay)
+        terms = FullRangeReduction(self._data_seed, dtype, round, self._rank, self._size, ranks, op, relay=self.relay)
         if op == "avg" and terms.dtype not in MANTISSA_BITS:
             raise BadInput(f"an average needs a floating-point dtype, not {terms.dtype}")
         if accumulate not in (None, *MANTISSA_BITS):

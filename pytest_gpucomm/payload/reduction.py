@@ -181,6 +181,11 @@ def itemsize(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
+def result_terms(reduction: Reduction) -> Terms:
+    """Return an exact reduction's result in the form that the kernels take."""
+    return reduction._terms(reduction.round)
+
+
 def dtype_name(dtype: Any) -> str:
     """Return the name of a dtype of NumPy, CuPy or PyTorch, which may already be a name."""
     name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).rpartition(".")[2]

@@ -73,6 +73,12 @@ class Scanner(NamedTuple):
         arguments = *self._arguments(view, 0, self.buffer.nbytes), *(self.buffer.guards or (0, 0))
         self.buffer.place.run(kernels.check, len(output), (output.ctypes.data, *arguments), self.stream)
 
+    def queue_result_check(self, terms: Terms, offset: int, output: KernelOutput) -> None:
+        """Queue a comparison with a reduction's result, as `queue_check` does. The guards are not checked."""
+        output.fill(0)
+        arguments = output.ctypes.data, self.buffer.ptr, self.buffer.nbytes, offset, *terms.words()
+        self.buffer.place.run(check_result, len(output), arguments, self.stream)
+
     def tally(self, output: KernelOutput, start: int, stop: int) -> Tally:
         """Add up what the blocks of a check found. Raise unless they compared every byte."""
         totals = output[0] if len(output) == 1 else np.einsum("ij->j", output)  # `sum` is slow on short rows

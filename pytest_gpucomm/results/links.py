@@ -10,25 +10,28 @@ from pytest_gpucomm.results.hosts import by_host
 from pytest_gpucomm.results.record import LinkTotal, Report
 
 CONFIDENCE = 0.95
+_OWN_VIAS = ("memcpy_async", "push", "pull")  # of `gpu_traffic`. A load by any other mechanism is a library's.
 
 
 def link_totals(report: Report) -> list[LinkTotal]:
-    """Return one record for each direction of each link that was saturated or timed alone."""
+    """Return one record for each direction of each link that was saturated or timed alone.
+
+    Each library gets records of its own, since it has its own rate and may send its bytes by another route.
+    """
     return [total for host, own in by_host(report).items() for total in _totals_of_host(host, own)]
 
 
 def _totals_of_host(host: str, report: Report) -> list[LinkTotal]:
-    loads: dict[Ends, Load] = defaultdict(Load)
-    damaged: set[Ends] = set()
-    for path in all_paths(report):
-        if path.load:
-            loads[path.src, path.dst] += path.load
-        if path.is_damaged:
-            damaged.add((path.src, path.dst))
-    alone = rates_alone(all_paths(report))
+    loads: dict[tuple[str, Ends], Load] = defaultdict(Load)
+    for result in report.results:
+        for path in result.paths:
+            if path.load:
+                loads["" if path.via in _OWN_VIAS else result.column, (path.src, path.dst)] += path.load
+    paths = all_paths(report)
+    damaged, alone = {(path.src, path.dst) for path in paths if path.is_damaged}, rates_alone(paths)
     totals = []
-    for ends in sorted({*loads, *alone}, key=lambda ends: (None in ends, [-1 if end is None else end for end in ends])):
-        load = loads[ends]
+    for library, ends in sorted({*loads, *(("", ends) for ends in alone)}, key=_position):
+        load = loads[library, ends]
         is_clean = load.bytes_checked and not load.errors and ends not in damaged
         totals.append(
             LinkTotal(
@@ -36,15 +39,22 @@ def _totals_of_host(host: str, report: Report) -> list[LinkTotal]:
                 src=ends[0],
                 dst=ends[1],
                 link=link_kind(report.machine, ends),
+                library=library,
                 bytes_checked=load.bytes_checked,
                 rate=load.bytes_checked / load.seconds if load.seconds else None,
                 errors=load.errors,
                 wrong_bytes=load.wrong_bytes,
                 bit_error_bound=bit_error_bound(load.bytes_checked) if is_clean else None,
-                bandwidth_alone=alone.get(ends),
+                bandwidth_alone=None if library else alone.get(ends),
             )
         )
     return totals
+
+
+def _position(key: tuple[str, Ends]) -> tuple[object, ...]:
+    """Order the records by library, and put a library's links between GPUs before its links to the host."""
+    library, ends = key
+    return library, None in ends, [-1 if end is None else end for end in ends]
 
 
 def bit_error_bound(clean_bytes: int) -> float:

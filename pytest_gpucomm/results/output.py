@@ -18,7 +18,9 @@ def conclude(report: Report) -> Judgement:
     judgement = judge(report)
     report.verdict, report.problems = judgement.verdict, judgement.problems
     report.reasons = list(map(sentence, judgement.reasons))
-    report.links = link_totals(report)
+    totals = link_totals(report)
+    report.links = [total for total in totals if not total.library]
+    report.library_links = [total for total in totals if total.library]
     report.nics = nic_totals(report)
     report.slow = list(map(_slow_part, judgement.of_kind("slow_gpu", "slow_link")))
     report.causes = find_causes(report)

@@ -7,23 +7,23 @@ from typing import Any, ClassVar, NamedTuple
 import pytest
 
 from pytest_gpucomm.calls.adapter import Adapter
-from pytest_gpucomm.calls.engine import CallEngine
 from pytest_gpucomm.calls.model import Batch, Operation
 from pytest_gpucomm.calls.promises import Promises, listed
 from pytest_gpucomm.calls.schedules import common
 from pytest_gpucomm.calls.schedules.workload import Workload
+from pytest_gpucomm.calls.sustained import SustainedEngine
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload import Payloads, Sweep
 from pytest_gpucomm.payload.reduction import dtype_name
-from pytest_gpucomm.suite.selection import at_levels, only_needed, searches_for_races
+from pytest_gpucomm.suite.selection import at_levels, only_needed, saturates, searches_for_races
 from pytest_gpucomm.transports.group import Group
 
 
 class SuiteRunner(NamedTuple):
     """Runs schedules on the object under test. A suite's tests get it from the `suite_runner` fixture."""
 
-    engine: CallEngine
+    engine: SustainedEngine
     work: Workload[Any]
 
     def run(self, schedule: Callable[..., Iterable[Batch]], *arguments: Any, form: Operation | None = None) -> None:
@@ -102,12 +102,11 @@ class Suite(Promises):
             raise Unavailable("needs 2 ranks or more, found 1")
         dtype = request.getfixturevalue("dtype") if not chosen.is_transfer else None
         dtype = _checked_dtype(dtype) if chosen.reduces or dtype else None
-        offered = [
-            each for each in map(self._OPERATIONS.get, self._chosen_operations()) if each and adapter.has(each.name)
-        ]
+        candidates = [*map(self._OPERATIONS.get, self._chosen_operations()), *self._OTHER_FORMS]
+        offered = [each for each in candidates if each and adapter.has(each.name)]
         payloads, sizes = gpu_sweep.payloads, list(self.sizes(gpu_sweep.payloads))
         work = Workload(self, chosen, gpu_group.size, payloads, sizes, dtype, offered=offered)
-        engine = CallEngine(adapter, gpu_group, gpu_sweep, src_memory, dst_memory, work.unit)
+        engine = SustainedEngine(adapter, gpu_group, gpu_sweep, src_memory, dst_memory, work.unit)
         work = replace(work, in_stream_order=engine.in_stream_order)
         ledger.current.untested = work.untested(on_gpu=src_memory == dst_memory == "cuda")
         return SuiteRunner(engine, work)
@@ -127,6 +126,12 @@ class Suite(Promises):
     def test_long_run(self, suite_runner: SuiteRunner) -> None:
         """Calls stay right after hundreds or thousands of calls, when a library's narrow counters wrap."""
         suite_runner.run(common.long_run)
+
+    @saturates
+    @pytest.mark.gpu_races(False)  # The test measures a rate.
+    def test_sustained(self, suite_runner: SuiteRunner) -> None:
+        """Every byte arrives while the calls follow each other at the library's full speed."""
+        suite_runner.engine.sustain(suite_runner.work)
 
     @only_needed(lambda suite, test: suite.arrays)
     def test_layouts(self, suite_runner: SuiteRunner) -> None:

@@ -13,6 +13,7 @@ _FIRST_DTYPE_ONLY = (
     "test_long_run",
     "test_huge",
     "test_races",
+    "test_sustained",
 )  # The dtype does not matter to these.
 
 _also_on_one_rank = default_ranks(1, 2, 3, "all")

@@ -115,7 +115,7 @@ def test_sound_collectives_pass(tmp_path):
         lacks = re.search("OnStream::test_subgroups|Board::test_(graph|stream_order)", name)
         assert result["outcome"] == ("skipped" if lacks else "passed")
         assert lacks or result["bytes_verified"] or name == "TestBoard::test_broadcast[1ranks]"
-    assert sum("TestBoard" in name for name in done.results) == 2 * 9 + 6 * 9 + 3 + 2 + 1
+    assert sum("TestBoard" in name for name in done.results) == 2 * 9 + 7 * 9 + 3 + 2 + 1
     untested = dict(re.findall(r"Not promised by (\w+), so not tested: (.*)\.", done.output))
     assert untested["TestBoard"] == "strided arrays, sizes over 2 GiB"
     assert untested["TestOnStream"] == "strided arrays, sizes over 2 GiB, accumulation in float32"

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_gpucomm import BadInput
 from pytest_gpucomm.evidence import ledger
+from pytest_gpucomm.suite.builtin.test_nccl_paths import SOCKETS
 
 
 def test_an_exchange_in_a_group_names_its_transport(nccl_comm, gpu_group, gpu_payloads):
@@ -37,9 +38,10 @@ def test_a_sum_takes_its_dtype_from_a_cupy_array(nccl_comm, gpu_payloads):
         nccl_comm.all_reduce(array[::2], array[::2])
 
 
+# Only NCCL's socket transport compares a message's size with the receive's (net_socket.cc). The InfiniBand transport
+# cuts the message short. Over P2P and shared memory, each kernel knows only its own size (device/sendrecv.h).
+@pytest.mark.gpu_ranks(2, env=SOCKETS)
 def test_a_truncated_receive_raises_and_ends_its_kernel(nccl_comm):
-    if not nccl_comm.poses_as_hosts:
-        pytest.skip("only NCCL's network transports notice it")
     buffer = nccl_comm.device.alloc(4096)
     if nccl_comm.rank == 0:
         nccl_comm.native.send(buffer.ptr, 4096, 1, 1, 0)
@@ -49,6 +51,7 @@ def test_a_truncated_receive_raises_and_ends_its_kernel(nccl_comm):
     nccl_comm.device.synchronize()
 
 
+@pytest.mark.gpu_ranks(2, env=SOCKETS)  # the same processes as the test above
 def test_the_next_test_gets_a_working_communicator(nccl_comm, gpu_payloads):
     buffer, terms = nccl_comm.device.alloc(4096), gpu_payloads.reduction("int32")
     terms.fill(buffer)

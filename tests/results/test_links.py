@@ -69,6 +69,19 @@ def test_a_links_totals_add_up_and_only_a_clean_link_has_a_bound():
     } <= set(text(report))
 
 
+def test_a_library_has_totals_of_its_own():
+    report = run([path(0, 1, load=Load(TiB, 10.0), bandwidth_alone=100 * GB)])
+    sends = [path(*ends, "send", load=Load(TiB, 100.0)) for ends in ((0, 1), (1, 0))]
+    report.results.append(Result(id="other", family="nccl", outcome="passed", bytes_verified=1, paths=sends))
+    conclude(report)
+    assert [(link.library, link.bytes_checked) for link in report.links] == [("", TiB)]
+    assert [(link.library, link.bandwidth_alone) for link in report.library_links] == [("nccl", None)] * 2
+    assert {
+        "GPU 0 -> GPU 1 NV4 1.0 TiB 110 GB/s 0 below 3.5e-13",
+        "each of 2 NV4 by nccl 1.0 TiB or more 11 to 11 GB/s 0 below 3.5e-13",
+    } <= set(text(report))
+
+
 def test_many_clean_links_share_a_row_with_the_weakest_bound():
     loads = dict.fromkeys(machine().pairs(), Load(2 * TiB, 10.0)) | {(0, 1): Load(TiB, 10.0)}
     loads[2, 0] = Load(TiB, 10.0, errors=1, wrong_bytes=1)

@@ -1,5 +1,6 @@
 """The tests that saturate and time links, as a user runs them on a simulated machine."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -43,8 +44,20 @@ def test_a_soak_counts_a_rare_fault_through_all_its_passes(tmp_path):
     assert {"--gpucomm-seed=7", "--gpucomm-soak=10s"} <= set(result["replay"].split())
 
 
-def item_of(test):
-    return SimpleNamespace(iter_markers=lambda name: [m for m in getattr(test, "pytestmark", []) if m.name == name])
+def item_of(test, family="p2p"):
+    return SimpleNamespace(
+        iter_markers=lambda name: [m for m in getattr(test, "pytestmark", []) if m.name == name],
+        getparent=lambda kind: SimpleNamespace(path=Path(f"test_{family}.py")),
+    )
+
+
+@pytest.mark.parametrize(
+    "shares", [{"p2p": [5] * 6, "nccl": [1] * 15, "ucx": [15]}, {"nccl": [15] * 2, "mpi": [30]}, {"p2p": [20] * 3}]
+)
+def test_p2p_gets_half_of_a_soak_and_each_library_an_equal_part_of_the_rest(shares):
+    items = [item_of(builtin.test_saturate_hot, family) for family, each in shares.items() for _ in each]
+    schedule = soak.Soak(SimpleNamespace(stash={}), 60, items, workers=1)
+    assert schedule.shares == pytest.approx({family: each[0] for family, each in shares.items()})
 
 
 @pytest.mark.parametrize(

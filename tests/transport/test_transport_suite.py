@@ -17,7 +17,7 @@ class {name}(TransportSuite):
         transport.close()
 """
 TESTS = ["sizes", "alignment", "both_directions", "many_in_flight", "scattered_blocks", "buffer_reuse"]
-TESTS += ["lifetimes", "order"]
+TESTS += ["lifetimes", "sustained", "order"]
 SLOW = "test_long_run", "test_completion"  # To save time, only the unordered transport runs these.
 
 

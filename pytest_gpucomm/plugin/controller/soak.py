@@ -3,17 +3,20 @@
 Each test gets one continuous share of the time, and repeats with new seeds until the share is used. A test therefore
 still has one result, and keeps its rank processes between passes.
 
-The tests that saturate links split a reserved part of the soak equally. Each other test gets an equal share of the
-unreserved time that remains when it starts.
+The tests that saturate links split a reserved part of the soak. The P2P tests get half of that part, since only they
+load all links at once. The other families, such as NCCL, get equal parts of the rest, however many tests they have.
+Each test that does not saturate links gets an equal share of the unreserved time that remains when it starts.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 import pytest
 from msgspec.structs import replace
 
 from pytest_gpucomm.evidence import Evidence
+from pytest_gpucomm.plugin.collect.builtin import family
 from pytest_gpucomm.plugin.controller.progress import write_progress
 from pytest_gpucomm.plugin.settings import SEEDS
 from pytest_gpucomm.ranks.job import Job
@@ -40,11 +43,13 @@ class Soak:
         seconds *= config.stash.get(SOAK_SHARE, 1)
         self.seconds = seconds
         self.end = time.monotonic() + seconds
-        saturating = sum(map(saturates_links, tests))
-        others = len(tests) - saturating
+        saturating = Counter(map(family, filter(saturates_links, tests)))
+        others = len(tests) - saturating.total()
         # The saturating tests get their time even if the others overrun. They hold every GPU, so they run in turn.
         self.reserved = seconds * (_SATURATING_PART if others else 1) if saturating else 0
-        self.saturating_share = self.reserved / max(saturating, 1)
+        weights = {name: max(len(saturating) - 1, 1) if name == "p2p" else 1 for name in saturating}
+        unit = self.reserved / max(sum(weights.values()), 1)
+        self.shares = {name: unit * weights[name] / count for name, count in saturating.items()}  # of one test
         self.tests_left = others / workers
 
     def rest(self, tests: list[pytest.Item]) -> "Soak | None":
@@ -56,8 +61,8 @@ class Soak:
         """Yield `job` at least once, then with new seeds until its share is used."""
         now = time.monotonic()
         if saturating := saturates_links(item):
-            self.reserved -= self.saturating_share
-            stop = now + self.saturating_share
+            self.reserved -= (share := self.shares[family(item)])
+            stop = now + share
         else:
             stop = now + (self.end - now - self.reserved) / max(self.tests_left, 1)
             self.tests_left -= 1

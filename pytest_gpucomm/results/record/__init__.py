@@ -173,6 +173,7 @@ class LinkTotal(Struct, kw_only=True):
     src: GpuNumber | None
     dst: GpuNumber | None
     link: str
+    library: str = ""  # only in `library_links`: the column of the tests, such as "nccl"
     bytes_checked: Count = 0
     rate: Amount | None = None  # bytes a second under that load
     errors: Count = 0  # damaged transfers
@@ -207,8 +208,9 @@ class SlowPart(Struct):
 class Report(Struct, kw_only=True):
     """The record of one run.
 
-    `verdict`, `reasons`, `problems`, `pattern`, `causes`, `links`, `nics` and `slow` are derived from the other fields,
-    for programs that read the JSON. Our commands judge the evidence again, so they agree about a report of any release.
+    `verdict`, `reasons`, `problems`, `pattern`, `causes`, `links`, `library_links`, `nics` and `slow` are derived from
+    the other fields, for programs that read the JSON. Our commands judge the evidence again, so they agree about a
+    report of any release.
     """
 
     format: int = FORMAT
@@ -238,6 +240,7 @@ class Report(Struct, kw_only=True):
     pattern: dict[str, Factor] = {}  # the factors of the first of `causes`
     causes: list[Cause] = []
     links: list[LinkTotal] = []
+    library_links: list[LinkTotal] = []  # what each library carried in `test_sustained`
     nics: list[NicTotal] = []
     slow: list[SlowPart] = []
     results: list[Result]

@@ -20,7 +20,7 @@ def flaws(report: Report) -> Iterator[str]:
         yield "is damaged: it describes a simulated machine but is not marked as simulated"
     if report.verdict == "pass" and not any(result.outcome == "passed" for result in report.results):
         yield "is damaged: its verdict is pass, but no test passed"
-    if any(len(link.link) > MAX_LABEL for link in report.links):
+    if any(len(link.link) > MAX_LABEL for link in [*report.links, *report.library_links]):
         yield "is damaged: a link has an impossible label"
     if not all(0 <= error.count < MAX_COUNT for error in report.errors):
         yield "is damaged: an error has an impossible count"

@@ -13,17 +13,26 @@ MAX_LINK_ROWS = 8
 
 
 def link_lines(report: Report) -> list[Line]:
-    loaded = [link for link in report.links if link.bytes_checked]
-    if not loaded:
+    own = [link for link in report.links if link.bytes_checked]
+    groups = _groups(own, MAX_LINK_ROWS) + _groups([link for link in report.library_links if link.bytes_checked], 0)
+    if not groups:
         return []
-    groups = [[link] for link in sorted(loaded, key=lambda link: link.bit_error_bound is not None)]
-    if len(loaded) > MAX_LINK_ROWS:
-        clean = [link for link in loaded if link.bit_error_bound is not None]
-        groups[len(loaded) - len(clean) :] = grouped(clean, lambda link: (link.link, link.src is None)).values()
+    groups.sort(key=lambda group: group[0].bit_error_bound is not None)
     heading = "SIMULATED load" if report.simulated else "under load"
     table = [[heading, "link", "checked", "rate", "errors", f"bit error rate ({CONFIDENCE:.0%})"], *map(_row, groups)]
     styles: list[Style] = ["plain", *("bad" if group[0].errors else "plain" for group in groups)]
     return capped(list(zip(aligned(table), styles, strict=True)), 2 * MAX_LINK_ROWS, "rows; the report has every link")
+
+
+def _groups(links: list[LinkTotal], most_rows: int) -> list[list[LinkTotal]]:
+    """Give each link a row. If that makes more than `most_rows`, clean links of one kind share a row."""
+    shared = [link for link in links if link.bit_error_bound is not None and len(links) > most_rows]
+    alone = [[link] for link in links if link.bit_error_bound is None or len(links) <= most_rows]
+    return [*alone, *grouped(shared, lambda link: (link_label(link), link.src is None)).values()]
+
+
+def link_label(link: LinkTotal) -> str:
+    return f"{link.link} by {link.library}" if link.library else link.link
 
 
 def _row(group: list[LinkTotal]) -> list[str]:
@@ -34,7 +43,7 @@ def _row(group: list[LinkTotal]) -> list[str]:
     if len(group) > 1:
         name = f"each of {len(group):,}" + " from the host" * (least.src is None) + " to the host" * (least.dst is None)
         size, speed = f"{size} or more", f"{rate(min(rates)).removesuffix(' GB/s')} to {speed}"
-    return [name, least.link, size, speed, f"{least.errors:,}", error_rate(least)]
+    return [name, link_label(least), size, speed, f"{least.errors:,}", error_rate(least)]
 
 
 def error_rate(link: LinkTotal) -> str:

@@ -20,7 +20,7 @@ from pytest_gpucomm.results.record import Report, Result
 from pytest_gpucomm.results.render.comparison import Comparison
 from pytest_gpucomm.results.render.environment import html_environment
 from pytest_gpucomm.results.render.hosts import host_maps
-from pytest_gpucomm.results.render.links import error_rate, nic_error_rate
+from pytest_gpucomm.results.render.links import error_rate, link_label, nic_error_rate
 from pytest_gpucomm.results.render.matrix import pairs_label
 from pytest_gpucomm.results.render.summary import fact_lines
 from pytest_gpucomm.results.render.triage import triage_lines
@@ -72,7 +72,8 @@ def render(report: Report, comparison: Comparison | None = None) -> str:
     judgement = judge(report)
     environment = html_environment()
     environment.globals.update(headline=headline, checks=checks, marks=marks, shown=shown, full_detail=FULL_DETAIL)
-    environment.globals.update(link_name=link_name, error_rate=error_rate, nic_error_rate=nic_error_rate)
+    environment.globals.update(error_rate=error_rate, nic_error_rate=nic_error_rate)
+    environment.globals.update(link_name=link_name, link_label=link_label)
     environment.globals.update(link_counts=link_counts, max_labelled=MAX_LABELLED)
     environment.globals.update(triage_lines=triage_lines, describe_search=describe_search)
     environment.tests["known_of"] = lambda fact, gpus: any(getattr(gpu, fact) is not None for gpu in gpus)
@@ -90,7 +91,8 @@ def render(report: Report, comparison: Comparison | None = None) -> str:
         comparison=comparison,
         slow=slow_links,
         links=sorted(
-            report.links, key=lambda link: (not link.errors, (link.host, link.src, link.dst) not in slow_links)
+            [*report.links, *report.library_links],
+            key=lambda link: (not link.errors, (link.host, link.src, link.dst) not in slow_links),
         ),
         host_maps=list(host_maps(report)),
         heat_maps=heat_maps[:fitting],

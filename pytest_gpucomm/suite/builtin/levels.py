@@ -16,9 +16,10 @@ _TRANSFERS_NOT_AT_QUICK = ("test_completion", "test_lifetimes", "test_long_run")
 
 def collective_levels(suite: _Suite) -> _Suite:
     """Mark a `CollectiveSuite` with the levels of the built-in tests."""
-    only_at_full = [test for test in FOR_EACH_OPERATION if test not in _STANDARD_FOR_ALL_REDUCE]
+    only_for_all_reduce = (*_STANDARD_FOR_ALL_REDUCE, "test_sustained")
+    only_at_full = [test for test in FOR_EACH_OPERATION if test not in only_for_all_reduce]
     at_levels("standard", "full", tests=_COLLECTIVES_NOT_AT_QUICK)(suite)
-    at_levels("full", tests=_STANDARD_FOR_ALL_REDUCE, unless={"operation": "all_reduce"})(suite)
+    at_levels("full", tests=only_for_all_reduce, unless={"operation": "all_reduce"})(suite)
     return at_levels("full", tests=only_at_full)(suite)
 
 

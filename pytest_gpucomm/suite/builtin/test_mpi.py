@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MEMORIES = ["host", "cuda"]
 
-_NOT_AT_QUICK = ("test_all_gather", "test_all_to_all_v", "test_broadcast", "test_reduce_scatter")
+_NOT_AT_QUICK = ("test_all_gather", "test_all_to_all_v", "test_broadcast", "test_reduce_scatter", "test_sustained")
 
 
 def place_of(memory: str, group: Group) -> Gpu | Host:

@@ -167,6 +167,7 @@ class LockedWindows:
 
 
 @at_levels("standard", "full")
+@at_levels("full", tests=["test_sustained"])
 class TestLockedWindows(TransportSuite):
     """A flush completes a put at its target. MPI guarantees no order between puts."""
 

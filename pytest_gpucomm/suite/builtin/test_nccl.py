@@ -14,7 +14,7 @@ from pytest_gpucomm.suite.selection import at_levels, only_tests, without_peer_a
 NO_P2P = {"NCCL_P2P_DISABLE": "1", "NCCL_NET_DISABLE_INTRA": "1"}
 
 _NOT_AT_QUICK = ("test_all_to_all_v", "test_broadcast", "test_reduce_scatter")
-_SLOW = ("test_values", "test_lifetimes", "test_long_run", "test_races")
+_SLOW = ("test_values", "test_lifetimes", "test_long_run", "test_races", "test_sustained")
 
 
 @pytest.fixture
@@ -93,6 +93,7 @@ class _SendRecv(TransportSuite):
 
 
 @pytest.mark.parametrize("p2p", ["default"])
+@at_levels("standard", "full", tests=["test_sustained"])
 class TestSendRecv(_SendRecv):
     """Sends arrive in order on the transports that NCCL chooses."""
 

@@ -44,9 +44,13 @@ class NvshmemAdapter:
         return self._allocations[number][offset:][:nbytes]
 
 
-@at_levels("standard", "full")
+_NOT_AT_QUICK = ("test_stream_order", "test_many_in_flight", "test_lifetimes", "test_long_run", "test_races")
+
+
+@only_tests(*_NOT_AT_QUICK, "test_sustained")
+@at_levels("standard", "full", tests=_NOT_AT_QUICK)
+@at_levels("standard", "full", tests=["test_sustained"], unless={"operation": "get"})
 @at_levels("full", tests=["test_races"])
-@only_tests("test_stream_order", "test_many_in_flight", "test_lifetimes", "test_long_run", "test_races")
 class TestOnStream(TransportSuite):
     """Puts and gets are ordered on their stream, do not modify their source, and stay correct over a long run."""
 

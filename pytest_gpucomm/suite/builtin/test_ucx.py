@@ -35,12 +35,13 @@ class _UcxSuite(TransportSuite):
         return self.adapter(ucx_endpoint, gpu_group)
 
 
+@at_levels("full", tests=["test_sustained"], unless={"src_memory": "cuda", "dst_memory": "cuda"})
 class TestTagged(_UcxSuite):
     operations = ("send",)
     ordered = True
 
 
-@at_levels("standard", "full", tests=_NOT_AT_QUICK)
+@at_levels("standard", "full", tests=(*_NOT_AT_QUICK, "test_sustained"))
 class _Unordered(_UcxSuite):
     """The operations for which UCX guarantees no order.
 
@@ -50,10 +51,12 @@ class _Unordered(_UcxSuite):
     test_order = None
 
 
+@at_levels("full", tests=["test_sustained"])
 class TestActive(_Unordered):
     adapter, operations = ActiveMessages, ("send",)
 
 
+@at_levels("full", tests=["test_sustained"], unless={"src_memory": "cuda", "dst_memory": "cuda"})
 class TestOneSided(_Unordered):
     operations = ("put", "get")
 
