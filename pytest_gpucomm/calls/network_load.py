@@ -10,13 +10,13 @@ one at a time while the rest of the network is idle, each with two peers that we
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from pytest_gpucomm.calls.adapter import Adapter
 from pytest_gpucomm.calls.collectives import COLLECTIVES
 from pytest_gpucomm.calls.model import Batch, Call
-from pytest_gpucomm.calls.rounds import ROUNDS, Rounds
+from pytest_gpucomm.calls.rounds import Rounds
 from pytest_gpucomm.calls.sustained import SLOT_GAP, SustainedEngine
 from pytest_gpucomm.evidence import Exchange, Load, ledger
 from pytest_gpucomm.machine.network_rates import PEERS_ALONE, Nic, nic_timings
@@ -49,18 +49,18 @@ _BUS_FACTORS = {"all_reduce": 2, "all_to_all": 1}
 class NetworkLoad(Rounds):
     """One rank's part in loading the network. `machine` is its host, which has the models of its NICs."""
 
-    def __init__(self, group: Group, sweep: Sweep, memory: str, machine: Topology, spare: Collection[int] = ()) -> None:
-        super().__init__(group, sweep, memory, every_pair=False, spare=spare)
-        hosts = len(set(group.hosts).difference(group.left_out))
-        busy_rounds = min(hosts - 1, ROUNDS - hosts % 2)  # Of an odd number of hosts, one sits out each round.
+    def __init__(self, group: Group, sweep: Sweep, memory: str, machine: Topology) -> None:
+        super().__init__(group, sweep, memory, every_pair=False)
+        # A rank may sit out a round. The rounds last long enough for the rank that takes part least.
+        busy_rounds = min(Counter(rank for partners in self.rounds for rank in partners).values(), default=1)
         asked = SECONDS[sweep.payloads.level] if group.soak_seconds is None else group.soak_seconds
-        self._seconds = max(min(asked, group.timeout / 4) / max(busy_rounds, 1), _SHORTEST_SECONDS)
+        self._seconds = max(min(asked, group.timeout / 4) / busy_rounds, _SHORTEST_SECONDS)
         self._patience += self._seconds
         self._room = _FEWEST_MESSAGES * (_LARGEST + SLOT_GAP)
         self._models = {port.name: port.model for port in machine.ports}
 
     def _exchange(self, record: Exchange, number: int) -> None:
-        if number < len(self.partners):
+        if number < len(self.rounds):
             record.load = self._keep_full(record, number, self._seconds)
         else:
             alone = self._keep_full(record, number, max(self._seconds / 4, _SHORTEST_SECONDS))
@@ -95,7 +95,7 @@ class NetworkLoad(Rounds):
         models = {nic: model for nic, (_, model, _) in zip(nics, everyones, strict=True)}
         exchanges = [each for _, _, received in everyones for each in received]
         plan = group.allgather(list(_pairs_to_time(exchanges, nics, models)), self._progress)[0]
-        for number, pairs in enumerate(plan, len(self.partners)):
+        for number, pairs in enumerate(plan, len(self.rounds)):
             self._deadline = time.monotonic() + self._patience
             for peer in (a + b - group.rank for a, b in pairs if group.rank in (a, b)):
                 self._meet(peer, number)

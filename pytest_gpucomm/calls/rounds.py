@@ -22,7 +22,6 @@ from pytest_gpucomm.calls.sustained import SustainedEngine
 from pytest_gpucomm.calls.transfers import EXCHANGE
 from pytest_gpucomm.channel import PeerLeft
 from pytest_gpucomm.evidence import Exchange, ledger
-from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.payload import Corruption, Sweep
 from pytest_gpucomm.transports.group import Group
 from pytest_gpucomm.units import KiB, MiB
@@ -50,64 +49,51 @@ def host_rounds(hosts: int, *, every_pair: bool) -> list[list[tuple[int, int]]]:
     return rounds
 
 
-def _ranks_by_host(hosts: Sequence[str], left_out: Collection[str] = ()) -> dict[str, list[int]]:
-    """Return the ranks of each host that is not `left_out`. `hosts` has the host of each rank."""
-    by_host = defaultdict(list)
-    for rank, host in enumerate(hosts):
-        if host not in left_out:
-            by_host[host].append(rank)
-    return by_host
+def pairings(
+    hosts: Sequence[str], rails: Sequence[int], *, every_pair: bool, left_out: Collection[str] = ()
+) -> list[dict[int, int]]:
+    """Return each round as a map from a rank to its partner. `hosts` and `rails` have an entry for each rank.
 
-
-def partners(hosts: Sequence[str], rank: int, *, every_pair: bool, left_out: Collection[str] = ()) -> list[list[int]]:
-    """Return a rank's partners in each round. A rank has several partners if the other host has more ranks."""
-    by_host = _ranks_by_host(hosts, left_out)
-    if hosts[rank] in left_out:
-        return [[] for _ in host_rounds(len(by_host), every_pair=every_pair)]
-    ranks, own = list(by_host.values()), list(by_host).index(hosts[rank])
-    found = []
-    for pairs in host_rounds(len(ranks), every_pair=every_pair):
-        ours, theirs = ranks[own], next((ranks[a + b - own] for a, b in pairs if own in (a, b)), [])
-        turns = range(max(len(ours), len(theirs)) if theirs else 0)
-        found.append([theirs[turn % len(theirs)] for turn in turns if ours[turn % len(ours)] == rank])
-    return found
-
-
-def spare_ranks(group: Group, machine: Topology) -> frozenset[int]:
-    """Return the ranks that have no GPU of their own, because their host has fewer GPUs than ranks. Collective.
-
-    A spare rank is on the rail of the GPU that it shares, which need not route to the rail of its partners.
+    A rank only meets ranks on its own rail, because rails need not route to each other. All rails follow the same
+    pairing of hosts, so that a failure on one rail can be compared with the other rails. If a host has no rank on a
+    rail, its partner is left over. The ranks that are left over on a rail meet each other.
     """
-    is_spare = group.allgather(0 < len(machine.gpus) <= group.local_rank)
-    return frozenset(rank for rank, spare in enumerate(is_spare) if spare)
+    numbers = {host: number for number, host in enumerate(dict.fromkeys(h for h in hosts if h not in left_out))}
+    on_rails: dict[int, dict[int, int]] = defaultdict(dict)  # each rail's ranks, by the number of their host
+    for rank, (host, rail) in enumerate(zip(hosts, rails, strict=True)):
+        if host in numbers:
+            on_rails[rail][numbers[host]] = rank
+    rounds = []
+    for host_pairs in host_rounds(len(numbers), every_pair=every_pair):
+        partners: dict[int, int] = {}
+        for ranks in on_rails.values():
+            pairs = [(ranks[a], ranks[b]) for a, b in host_pairs if a in ranks and b in ranks]
+            left_over = sorted(set(ranks.values()).difference(*pairs))
+            for a, b in *pairs, *zip(left_over[::2], left_over[1::2], strict=False):
+                partners[a], partners[b] = b, a
+        rounds.append(partners)
+    return rounds
 
 
-def rail_of(hosts: Sequence[str], rank: int, spare: Collection[int] = ()) -> tuple[int, ...]:
-    """Return the rail of `rank`: the ranks that have the same local rank on their hosts, without the `spare` ranks.
-
-    If the hosts have different numbers of ranks, all ranks except the spare ranks form a single rail.
-    """
-    by_host = _ranks_by_host(hosts)
-    if len(set(map(len, by_host.values()))) > 1:
-        return tuple(each for each in range(len(hosts)) if each not in spare)
-    position = by_host[hosts[rank]].index(rank)
-    return tuple(ranks[position] for ranks in by_host.values() if ranks[position] not in spare)
+def rail_of(rails: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Return the ranks that are on the same rail as `rank`."""
+    return tuple(each for each, rail in enumerate(rails) if rail == rails[rank])
 
 
 class Rounds:
-    """One rank's part in the rounds, on `memory`. `partners` has this rank's partners in each round.
+    """One rank's part in the rounds, on `memory`. With `every_pair`, every two hosts meet at level `full`.
 
-    With `every_pair`, every two hosts meet at level `full`. The `spare` ranks meet no other rank.
+    Attributes:
+        rounds: The result of `pairings`.
+        partners: This rank's partners in all rounds.
     """
 
-    def __init__(
-        self, group: Group, sweep: Sweep, memory: str, *, every_pair: bool = True, spare: Collection[int] = ()
-    ) -> None:
+    def __init__(self, group: Group, sweep: Sweep, memory: str, *, every_pair: bool = True) -> None:
         every_pair &= sweep.payloads.level == "full"
-        self.partners = [
-            [peer for peer in peers if peer not in spare and group.rank not in spare]
-            for peers in partners(group.hosts, group.rank, every_pair=every_pair, left_out=group.left_out)
-        ]
+        self.rounds = pairings(group.hosts, group.rails, every_pair=every_pair, left_out=group.left_out)
+        self.partners = [partners[group.rank] for partners in self.rounds if group.rank in partners]
+        if not self.partners and (host := group.hosts[group.rank]) not in group.left_out:
+            ledger.current.note(f"some ranks of {host} met no peer, because no other host has a GPU on their rails")
         self._group, self._sweep = group, sweep
         # A known-bad host uses host memory, because the host's GPU may be the broken part.
         self._memory = "host" if group.hosts[group.rank] in group.left_out else memory
@@ -132,14 +118,14 @@ class Rounds:
         self._sweep.payloads.get().fill(self._engine.src)  # The kernels compile before any round's time runs.
         self._group.barrier(self._progress)
         stalls = 0
-        for number, peers in enumerate(self.partners):
+        for number, partners in enumerate(self.rounds):
             if stalls == ROUNDS:
                 ledger.current.note(f"the hosts were paired no further after {ROUNDS} rounds in which a pair hung")
                 break
             self._deadline = time.monotonic() + self._patience
-            done = [self._meet(peer, number) for peer in peers]
+            done = self._group.rank not in partners or self._meet(partners[self._group.rank], number)
             self._deadline += self._patience
-            stalls += not self._all_ranks_finished(all(done))
+            stalls += not self._all_ranks_finished(done)
         if not stalls:
             self._deadline = time.monotonic() + self._patience
             self._after_rounds()
@@ -191,23 +177,20 @@ class Rounds:
             record.bytes_verified += 0 if damage else size
 
 
-def all_gather_everywhere(
-    library: object, group: Group, sweep: Sweep, memory: str, *, by_rail: bool = False, spare: Collection[int] = ()
-) -> None:
+def all_gather_everywhere(library: object, group: Group, sweep: Sweep, memory: str, *, by_rail: bool = False) -> None:
     """Check an all-gather of each of the level's sizes over all ranks, or `by_rail` over each rail. Collective.
-
-    The `spare` ranks take no part in a rail's all-gather.
 
     A collective that fails does not show which rank it could not reach. So where the library can make exchanges, the
     hosts first meet in pairs.
     """
     __tracebackhide__ = True
     if hasattr(library, "exchange"):
-        Rounds(group, sweep, memory, every_pair=False, spare=spare).run(library)
+        Rounds(group, sweep, memory, every_pair=False).run(library)
     ranks = longest = tuple(range(group.size))
     if by_rail:
-        ranks, longest = rail_of(group.hosts, group.rank, spare), rail_of(group.hosts, 0, spare)
-        if len(ranks) < 2:  # This rank has no peer on its rail, so it only keeps step with the first rail.
+        rails = group.rails
+        ranks, longest = rail_of(rails, group.rank), max((rail_of(rails, rails.index(n)) for n in set(rails)), key=len)
+        if len(ranks) < 2:  # This rank has no peer on its rail, so it only keeps step with the longest rail.
             ranks = longest
     payloads = sweep.payloads
     work = Workload(CollectivePromises(), COLLECTIVES["all_gather"], len(longest), payloads, payloads.sizes())

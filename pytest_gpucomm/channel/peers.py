@@ -3,8 +3,9 @@
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, groupby
 from typing import TypeVar, cast
 
 from pytest_gpucomm.channel.hub import Answer, Contribution
@@ -30,6 +31,12 @@ def named(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
 
 
+def local_ranks(hosts: Iterable[str]) -> list[int]:
+    """Return each rank's number among the ranks of its host. `hosts` has the host of each rank."""
+    counters: dict[str, Iterator[int]] = defaultdict(count)
+    return [next(counters[host]) for host in hosts]
+
+
 class Peers:
     """One rank's view of the ranks in its pool. With no arguments, the group has a single rank.
 
@@ -43,7 +50,7 @@ class Peers:
         self.hosts = list(hosts) or [socket.gethostname()]
         self.rank = rank
         self.size = len(self.hosts)
-        self.local_rank = self.hosts[:rank].count(self.hosts[rank])
+        self.local_rank = local_ranks(self.hosts)[rank]
         self._wire = wire if self.size > 1 else None
         self._root_address = root_address
         self._serial = 0

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from pytest_gpucomm.doctor.alerts import Alert, found
-from pytest_gpucomm.machine.nics import rail_ports, slow_ports
+from pytest_gpucomm.machine.nics import main_fabric, rail_ports, slow_ports
 from pytest_gpucomm.machine.nvlinks import SUPERCHIPS, is_named, missing_nvlinks, nvlinks_without_peer_access
 from pytest_gpucomm.machine.topology import WINDOWS, GpuInfo, Port, Topology, nvlink_count
 from pytest_gpucomm.results.remedies import assignments
@@ -110,16 +110,9 @@ def _check_ports(machine: Topology) -> Iterator[Alert]:
         yield found("rdma-spare-port", described(spare, "inactive"))
 
 
-def _main_link_layer(active: list[Port]) -> str:
-    layers = [port.link_layer for port in active]
-    return max(dict.fromkeys(["InfiniBand", *layers]), key=layers.count)  # InfiniBand wins a tie
-
-
 def _chosen_ports(machine: Topology) -> list[Port]:
-    """Return the active rail ports where the PCI tree is known, and otherwise the active ports of the main fabric."""
-    active = [port for port in machine.ports if port.active]
-    rails = rail_ports(machine) if any(gpu.nic_distances for gpu in machine.gpus) else []
-    return [port for port in rails if port.active] or [p for p in active if p.link_layer == _main_link_layer(active)]
+    """Return the active rail ports, or if there are none, the active ports of the main fabric."""
+    return [port for port in rail_ports(machine) if port.active] or [p for p in main_fabric(machine) if p.active]
 
 
 def port_settings(machine: Topology) -> dict[str, str]:

@@ -15,7 +15,7 @@ def rail_ports(machine: Topology) -> list[Port]:
     management, which are attached to a CPU. Ports that are down count too, since otherwise a storage port would take a
     dead rail's place.
     """
-    if not (ports := _fabric(machine)):
+    if not (ports := main_fabric(machine)):
         return []
     # Where most GPUs have a port in their own PCI tree, a GPU without one has lost its NIC.
     close = [
@@ -39,7 +39,7 @@ def ports_of_layer(machine: Topology, link_layer: str) -> list[Port]:
     return rails or [port for port in machine.ports if port.link_layer == link_layer]
 
 
-def _fabric(machine: Topology) -> list[Port]:
+def main_fabric(machine: Topology) -> list[Port]:
     """Return the ports of one link layer: the one that shares a PCI tree with the most GPUs, or else InfiniBand."""
 
     def claim(layer: str) -> tuple[int, bool, int]:
@@ -75,6 +75,30 @@ def nearest_port(machine: Topology, gpu: int | None, turn: int = 0) -> str | Non
         if len(nearest) > 1:
             turn = [index for index, theirs in nearest.items() if theirs == ports].index(gpu)
     return ports[turn % len(ports)].name
+
+
+def gpu_count(machine: Topology) -> int:
+    """Return the number of GPUs that a test can use."""
+    return 0 if machine.problem else len(machine.gpus)
+
+
+def gpu_rails(machines: Sequence[Topology]) -> list[list[int]]:
+    """Return the rail of each GPU of each machine. A machine without GPUs is on the first rail.
+
+    The rails are numbered like the GPUs of the largest machine. When a machine loses a GPU, its later GPUs get lower
+    numbers but stay on their rails. So the GPUs of a smaller machine are matched by the names of their nearest ports.
+    """
+    largest = max(machines, key=gpu_count)
+    rail_names = [nearest_port(largest, gpu.index) for gpu in largest.gpus]
+
+    def rails(machine: Topology) -> list[int]:
+        count = gpu_count(machine)
+        names = [nearest_port(machine, gpu.index) for gpu in machine.gpus] if 0 < count < len(rail_names) else []
+        later = enumerate(rail_names)  # Each search goes on where the last one stopped.
+        matched = [next((rail for rail, each in later if each == name), -1) for name in names]
+        return matched if matched and -1 not in matched else list(range(max(count, 1)))
+
+    return list(map(rails, machines))
 
 
 def nearest_gpus(machine: Topology, port: Port) -> list[int]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import pytest
 
+from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.plugin.settings import PARENT_FOLDER, run_folder, settings
 from pytest_gpucomm.probe.detection import detect_mpi
@@ -35,7 +36,6 @@ class _Known:
     own: Topology | None = None
     mpi: Topology | None = None
     rank_env: dict[str, str] | None = None
-    hosts: int | None = None  # how many hosts remain if some never connected; otherwise 0
 
     @property
     def is_detected(self) -> bool:
@@ -82,16 +82,6 @@ def topology_if_known(config: pytest.Config) -> Topology:
     )
 
 
-def working_hosts(config: pytest.Config) -> int:
-    """Return the number of hosts that get ranks. A host that never connected during the survey is not counted."""
-    known = _known(config)
-    if known.hosts is None and _asks_the_launcher(config) and known.is_detected:
-        from pytest_gpucomm.ranks.survey import saved_survey
-
-        known.hosts = len(saved_survey(run_folder(config)).working_hosts)
-    return known.hosts or settings(config).hosts
-
-
 def rank_env(config: pytest.Config) -> dict[str, str]:
     """Return the environment variables that make a rank collect the same tests as the pytest process.
 
@@ -100,7 +90,7 @@ def rank_env(config: pytest.Config) -> dict[str, str]:
     known = _known(config)
     if known.rank_env is None:
         known.rank_env = {"GPUCOMM_SEED": str(settings(config).seed), PARENT_FOLDER: str(known.file.parent)}
-        known.rank_env["GPUCOMM_HOSTS"] = str(working_hosts(config))
+        known.rank_env["GPUCOMM_HOSTS"] = str(settings(config).hosts)
         if known.own:  # A rank on another host cannot read the topology file.
             known.rank_env[_PARENT_TOPOLOGY] = base64.b64encode(zlib.compress(msgspec.json.encode(known.own))).decode()
     return dict(known.rank_env)
@@ -142,4 +132,12 @@ def host_agents(config: pytest.Config) -> "HostAgents":
 def _detect(config: pytest.Config) -> Topology:
     from pytest_gpucomm.ranks.survey import detect_here
 
-    return host_agents(config).launched_machine() if _asks_the_launcher(config) else detect_here(settings(config).sim)
+    if not _asks_the_launcher(config):
+        return detect_here(settings(config).sim)
+    from pytest_gpucomm.ranks.launchers import host_list, parse_launcher
+    from pytest_gpucomm.results.fleet.hosts import read_hosts
+
+    listed: list[str] = []
+    with suppress(BadInput):  # Ignore a host list that cannot be parsed: the launcher validates its own options.
+        listed = read_hosts(host_list(parse_launcher(settings(config).launcher or ""), os.environ))
+    return host_agents(config).launched_machine(listed)

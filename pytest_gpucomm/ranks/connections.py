@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from pytest_gpucomm.channel.handshake import Acceptor
 from pytest_gpucomm.channel.peers import LOOPBACK
 from pytest_gpucomm.channel.wire import Wire, pack, unpack
 from pytest_gpucomm.probe.readings import Reading
+from pytest_gpucomm.ranks.distribution import Distribution, Process
 from pytest_gpucomm.ranks.launchers import inheritable
 from pytest_gpucomm.ranks.output import KEPT, Echo, HeadAndTail, Lines
 from pytest_gpucomm.ranks.protocol import Collection as ToCollect
@@ -43,8 +44,8 @@ class Launcher(NamedTuple):
     argv: list[str]  # `{n}` stands for the number of ranks
     env: dict[str, str]
     remote: bool  # it may start ranks on other hosts
-    working: Collection[str] = ()  # If some of its hosts never connect, these are the others.
-    hosts: int = 0  # the number of all the launcher's hosts, if `working` is set
+    hosts: Sequence[str] = ()  # the hosts that it fills, in its order, as far as they are known
+    distribution: Distribution | None = None  # If None, its processes become the ranks, with the same numbers.
 
 
 class Ended(NamedTuple):
@@ -62,13 +63,11 @@ class Connections:
         self.ended: dict[int, Ended] = {}
         self.stacks: dict[int, bytes] = defaultdict(bytes)
         self.addresses: dict[int, tuple[str, str]] = {}  # both ends of each TCP connection: the rank's, then ours
+        self.processes: dict[int, Process] = {}  # the supervisors that have connected, by the launcher's number
         self.hostnames: dict[int, str] = {}  # of the ranks whose supervisors a launcher has started
         self.readings: list[tuple[int, Reading]] = []  # of the hosts' GPUs, each with the rank that sent it
-        self._launched = size  # the number of supervisors that a launcher is asked for
-        self._working: Collection[str] = ()
-        self._arrived: dict[int, Wire] = {}  # by the launcher's rank
-        self._volunteers: dict[int, str] = {}  # the host of each arrived supervisor that is on a working host
-        self._awaited = 0
+        self.distribution = Distribution(size)
+        self._arrived: dict[int, Wire] = {}  # by the launcher's number
         self._command = command
         self._to_collect = to_collect  # each rank's first message
         self._echo = echo
@@ -183,15 +182,11 @@ class Connections:
         return left
 
     def _listen(self, launcher: Launcher, folder: Path) -> Command:
-        # The launcher spreads ranks evenly over all its hosts, including the hosts that never connect. So ask it for
-        # enough ranks that the working hosts alone provide `size`.
-        if launcher.working:
-            on_each = -(-self.size // len(launcher.working))
-            self._working, self._launched = launcher.working, on_each * launcher.hosts
-            self._awaited = on_each * len(launcher.working)
-        allow_open_files(2 * self._launched + 256)
+        self.distribution = launcher.distribution or self.distribution
+        launched = self.distribution.processes
+        allow_open_files(2 * launched + 256)
         key = os.urandom(32)
-        self._acceptor = Acceptor(self._selector, key, self._launched, self._admit)
+        self._acceptor = Acceptor(self._selector, key, launched, self._admit)
         self._path = folder / f"socket-{os.urandom(4).hex()}"
         self._acceptor.listen(unix_socket(str(self._path), listen=True))
         addresses = [str(self._path)]
@@ -199,33 +194,39 @@ class Connections:
             listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
             self._acceptor.listen(listener)
             addresses += [f"{host}:{listener.getsockname()[1]}" for host in [*network_addresses(), LOOPBACK]]
-        argv = [word.replace("{n}", str(self._launched)) for word in launcher.argv]
+        argv = [word.replace("{n}", str(launched)) for word in launcher.argv]
         supervisor = [*_SUPERVISOR, host_identity(), *addresses]
         return Command([*argv, *supervisor], {**launcher.env, KEY: key.hex()}, self._command.cwd)
 
     def _admit(self, rank: int, wire: Wire) -> None:
         self._watch(wire)
-        if rank < self._launched:
+        if rank < self.distribution.processes:
             self._arrived.setdefault(rank, wire)
 
-    def _enrol(self, launched_as: int, host: str) -> None:
-        """Start the rank of a supervisor that has connected.
+    def _enrol(self, number: int, process: Process) -> None:
+        """Note that a supervisor has connected, and start the ranks that this makes known.
 
-        If some hosts are left out, the ranks are numbered and started only after every supervisor on the working hosts
-        has connected.
+        Raises:
+            Unavailable: The launcher's processes cannot provide the ranks.
         """
-        chosen = {launched_as: launched_as}
-        if self._working:
-            self._volunteers |= {launched_as: host} if host in self._working else {}
-            is_complete = len(self._volunteers) == self._awaited
-            chosen = dict(enumerate(sorted(self._volunteers)[: self.size])) if is_complete else {}
-        for rank, number in chosen.items():
-            if rank not in self._supervisors and (wire := self._arrived.get(number)):
-                self.hostnames[rank] = self._volunteers.get(number, host)
-                self._start_rank(rank, wire)
-                if wire.socket.family == socket.AF_INET:
-                    with suppress(OSError):
-                        self.addresses[rank] = wire.socket.getpeername()[0], wire.socket.getsockname()[0]
+        self.processes[number] = process
+        if not self.distribution.awaited:
+            self._start_launched(number, number)
+        elif not self.hostnames and (chosen := self.distribution.choose(self.processes)):
+            for rank, chosen_number in enumerate(chosen):
+                self._start_launched(rank, chosen_number)
+            surplus = self.processes.keys() - chosen if self.distribution.idle_command else ()
+            for label, idle in enumerate(surplus, self.size):  # `_dispatch` ignores the messages with these labels.
+                self._supervisors[label] = self._arrived[idle]
+                self._tell("start", {label: self._command._replace(argv=list(self.distribution.idle_command))})
+
+    def _start_launched(self, rank: int, number: int) -> None:
+        if rank not in self._supervisors and (wire := self._arrived.get(number)):
+            self.hostnames[rank] = self.processes[number].hostname
+            self._start_rank(rank, wire)
+            if wire.socket.family == socket.AF_INET:
+                with suppress(OSError):
+                    self.addresses[rank] = wire.socket.getpeername()[0], wire.socket.getsockname()[0]
 
     def _start_rank(self, rank: int, supervisor: Wire) -> None:
         self._supervisors[rank] = supervisor
@@ -279,7 +280,14 @@ class Connections:
             self._forget(wire)
 
     def _dispatch(self, rank: int, topic: Topic, value: Any) -> None:
-        if topic == "control":
+        if topic == "world":
+            if (process := Process(*value)).job_size == self.distribution.processes:
+                self._enrol(rank, process)
+            else:
+                self._messages.append((LAUNCHER, Miscounted(process.job_size)))
+        elif rank >= self.size:
+            return
+        elif topic == "control":
             self._partial[rank] += value
             for message in unpack(self._partial[rank]):
                 (self.readings if isinstance(message, Reading) else self._messages).append((rank, message))
@@ -292,9 +300,3 @@ class Connections:
         elif topic == "ended" and rank not in self.ended:
             self.ended[rank] = Ended(*value)
             self._messages.append((rank, self.ended[rank]))
-        elif topic == "world":
-            started, host = value
-            if started != self._launched:
-                self._messages.append((LAUNCHER, Miscounted(started)))
-            else:
-                self._enrol(rank, host)

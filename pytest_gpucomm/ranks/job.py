@@ -21,6 +21,7 @@ class Job(Struct):
     env: dict[str, str]
     fresh: bool
     may_die: list[int] = []
+    rails: dict[str, list[int]] = {}  # by host, the rail of each rank there; empty if the launcher places the ranks
     gpus: list[int] = []  # local rank `r` uses `gpus[r % len(gpus)]`; empty if the test uses no GPU
     leases: list[int] = []  # every GPU that the test may touch
     left_out: list[str] = []  # the known-bad hosts, for a test that goes on without them

@@ -1,5 +1,6 @@
 """A pool of rank processes, which are reused from one test to the next."""
 
+import re
 import socket
 import time
 from collections import Counter, defaultdict
@@ -32,20 +33,23 @@ _DETECTION_TIMEOUT = 90.0  # long enough for detection to give up on a stuck dri
 class CannotStart(Exception):
     """The ranks could not start. The first line of the message summarises the cause.
 
-    If the ranks failed to start on only some of the hosts, `hosts` names those hosts.
+    Attributes:
+        hosts: The hosts that are to blame, if the ranks of other hosts could start. A name is empty if it is unknown.
+        launcher_ended: Whether the launcher ended its whole job.
     """
 
-    def __init__(self, message: str, hosts: Sequence[str] = ()) -> None:
+    def __init__(self, message: str, hosts: Sequence[str] = (), *, launcher_ended: bool = False) -> None:
         super().__init__(message)
-        self.hosts = list(hosts)
+        self.hosts, self.launcher_ended = list(hosts), launcher_ended
 
 
 class Pool:
     def __init__(self, connections: Connections) -> None:
         self.connections = connections
-        self.hosts: list[str] = []  # by rank; "" for an optional rank that did not start
+        self.hosts: list[str] = []  # by rank; "" for a rank that the pool continues without
         self.limits: dict[int, dict[str, str]] = {}  # by rank
         self._known: Mapping[str, Topology] = {}
+        self._expected: Sequence[str] = ()  # as `Launcher.hosts`
         self.machines: list[Topology] = []  # of each host, if a launcher may have put ranks elsewhere
         self.views: dict[str, HostViews] = {}  # of the hosts whose ranks the launcher binds to GPUs
 
@@ -55,20 +59,20 @@ class Pool:
         folder: Path,
         timeout: float,
         known: Mapping[str, Topology],
-        optional: Collection[int] | None = None,
+        awaited: Collection[int] | None = None,
     ) -> None:
         """Start the ranks. On the hosts in `known`, the GPUs keep the numbers that they have there.
 
-        If `optional` is given, the pool waits only for those ranks, and continues without any that are late or have
+        If `awaited` is given, the pool waits only for those ranks, and continues without any that are late or have
         died.
         """
-        self._known = known
+        self._known, self._expected = known, launcher.hosts if launcher else ()
         try:
             self.connections.start(launcher, folder)
         except OSError as error:
             raise CannotStart(f"the ranks could not start: {error}") from None
-        everyone, may_miss = range(self.connections.size), optional is not None
-        hellos: dict[int, Hello] = self._gather(everyone if optional is None else optional, timeout, may_miss)
+        everyone, may_miss = range(self.connections.size), awaited is not None
+        hellos: dict[int, Hello] = self._gather(everyone if awaited is None else awaited, timeout, may_miss)
         self.connections.stop_accepting()
         ranks = sorted(hellos)
         names = dict(zip(ranks, _host_names([hellos[rank] for rank in ranks]), strict=True))
@@ -146,12 +150,7 @@ class Pool:
             if not (heard := self.connections.receive(deadline)):
                 if may_miss and gathered:
                     break
-                late = sorted(awaited)
-                self.connections.fetch_stacks(late)
-                where = {rank: "\n" + stacks.stack(dump) for rank, dump in self.connections.stacks.items() if dump}
-                hosts = self._hosts_of(late) if gathered else []
-                who = f"{named(late)} on {', '.join(hosts)}" if hosts else named(late)
-                raise self._failure(f"{who} did not start within {timeout:g} s", grouped(where), hosts=hosts)
+                raise self._timed_out(sorted(awaited), timeout)
             rank, message = heard
             if isinstance(message, Miscounted):
                 raise CannotStart(
@@ -166,31 +165,55 @@ class Pool:
             awaited.discard(rank)
         return gathered
 
-    def _hosts_of(self, late: list[int]) -> list[str]:
-        """Return the hosts of the late ranks, or an empty list if every host has a late rank.
+    def hosts_of_processes(self) -> list[str]:
+        """Return the host of each process of a launcher that starts one process on each host.
 
-        The host of a rank that never connected is inferred, because a launcher fills the known hosts in order.
+        A host that never connected has the name that the launcher knows it by, or an empty name.
         """
-        names = self.connections.hostnames
-        unseen = [host for host in self._known if host not in names.values()]
-        hosts = {names[rank] for rank in late if rank in names}.union(unseen[: sum(rank not in names for rank in late)])
-        return sorted(hosts) if set(names.values()) - hosts else []
+        arrived = self.connections.processes
+        listed = dict(enumerate(self._expected))
+        numbers = range(self.connections.distribution.processes)
+        return [arrived[number].hostname if number in arrived else listed.get(number, "") for number in numbers]
+
+    def absent_hosts(self, late: Collection[int]) -> list[str]:
+        """Return the hosts that no process has connected from, and the hosts of the `late` ranks."""
+        arrived, started = self.connections.processes, self.connections.hostnames
+        if len(self._expected) >= self.connections.distribution.processes:
+            silent = [host for number, host in enumerate(self.hosts_of_processes()) if number not in arrived]
+        else:
+            connected = {process.hostname for process in arrived.values()}
+            silent = [host for host in self._expected if host not in connected]
+        return [*silent, *sorted({started[rank] for rank in late if rank in started})]
+
+    def _timed_out(self, late: list[int], timeout: float) -> CannotStart:
+        self.connections.fetch_stacks(late)
+        where = {rank: "\n" + stacks.stack(dump) for rank, dump in self.connections.stacks.items() if dump}
+        hosts = self.absent_hosts(late)
+        if {process.hostname for process in self.connections.processes.values()} <= set(hosts):
+            hosts = []  # No host did better than another.
+        who = f"{named(late)} on {', '.join(hosts)}" if any(hosts) else named(late)
+        return CannotStart(self._with_output(f"{who} did not start within {timeout:g} s", grouped(where)), hosts)
 
     def _ended_early(self, rank: int) -> CannotStart | Unavailable:
         death, size = self._describe_death(rank), self.connections.size
+        if rank != LAUNCHER:
+            return CannotStart(self._with_output(f"the ranks could not start: rank {rank} {death}"))
         # Skip only for several ranks. If not even one rank fits, the launcher's options are wrong.
-        if rank == LAUNCHER and size > 1 and (words := lack_of_room(death)):
+        if size > 1 and (words := lack_of_room(death)):
             return Unavailable(f"needs {size} ranks, found that the allocation allows fewer: {words!r}")
-        who = "the launcher" if rank == LAUNCHER else f"rank {rank}"
-        return self._failure(f"the ranks could not start: {who} {death}")
+        # A launcher that gives up on one host also ends the hosts that were merely slow. Its message names the host
+        # that it gave up on. A message that names every host only repeats the command.
+        silent, printed = self.absent_hosts([]), set(re.findall(r"[\w.-]*\w", death))
+        hosts = silent if len(silent) == 1 else [host for host in silent if host in printed]
+        hosts = hosts if len(hosts) < len(self._expected[: self.connections.distribution.processes]) else []
+        return CannotStart(f"the ranks could not start: the launcher {death}", hosts, launcher_ended=True)
 
     def _describe_death(self, rank: int) -> str:
         parts = [stacks.ending(self.connections.ended[rank]), stacks.stack(self.connections.stacks[rank])]
         return "\n".join(filter(None, [*parts, *self.connections.take_output(rank).values()])).rstrip()
 
-    def _failure(self, *parts: str, hosts: Sequence[str] = ()) -> CannotStart:
-        printed = self.connections.take_output(LAUNCHER).values()
-        return CannotStart("\n".join(filter(None, [*parts, *printed])), hosts)
+    def _with_output(self, *parts: str) -> str:
+        return "\n".join(filter(None, [*parts, *self.connections.take_output(LAUNCHER).values()]))
 
     def _root_address(self) -> str:
         """Return rank 0's address, as the other ranks can reach it."""

@@ -202,7 +202,7 @@ def _connect_to_pytest(host: str, path: str, *addresses: str) -> Wire:
         except OSError as error:
             refusals.append(f"{address}: {error}")
         else:
-            wire.send((rank, "world", (size, socket.gethostname())))
+            wire.send((rank, "world", (size, socket.gethostname(), host_identity())))
             return wire
     sys.exit(f"{socket.gethostname()} cannot reach pytest ({'; '.join(refusals) or 'its host has no IPv4 address'}).")
 

@@ -14,7 +14,7 @@ Topic = Literal[
     "stderr",
     "stack",  # a request for the rank's stack, or a piece of it
     "start",  # a `Command`
-    "world",  # how many processes the launcher says that it started, and the name of the supervisor's host
+    "world",  # the fields of a `Process`
     "ended",  # the fields of an `Ended`
     "dying",  # the names of the processes that SIGKILL has not ended yet, repeated for as long as there are any
 ]

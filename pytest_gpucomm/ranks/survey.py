@@ -8,13 +8,15 @@ single-host check on every host at once.
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
+from pytest_gpucomm.channel.peers import named
 from pytest_gpucomm.errors import BadInput, Unavailable
+from pytest_gpucomm.machine.nics import gpu_count, gpu_rails
 from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.probe.detection import detect, with_real_libraries
 from pytest_gpucomm.ranks import protocol, stacks
@@ -34,21 +36,62 @@ _PYTESTS_VISIBLE = "GPUCOMM_PARENT_VISIBLE"
 
 
 class Survey(msgspec.Struct):
-    """What the launcher's hosts answered, when it was asked for one process on each."""
+    """What is known of the launcher's hosts. This is the run's one record of the hosts that never connect.
 
-    machines: dict[str, Topology] = {}  # by name, in the order in which the launcher fills the hosts
-    present: list[int] = []  # the ranks that answered
-    absent: dict[int, str] = {}  # the other ranks, each with its host's name if its supervisor connected
-    failure: str = ""  # why the launcher's job ended, or why no rank answered
+    Attributes:
+        order: The host of each process, when the launcher is asked for one process on each host.
+        machines: The topology of each host that answered, by name.
+        absent: The hosts that did not answer, or whose ranks later failed to start. A name is empty if it is unknown.
+        failure: What went wrong when the first of those hosts was missed, or why no host answered.
+        launcher_ended: Whether the launcher ended its whole job, so that no host can be tested.
+    """
+
+    order: list[str] = []
+    machines: dict[str, Topology] = {}
+    absent: list[str] = []
+    failure: str = ""
+    launcher_ended: bool = False
 
     @property
-    def working_hosts(self) -> list[str]:
-        """The hosts on which tests can continue although other hosts never connected.
+    def working(self) -> dict[str, Topology]:
+        return {name: machine for name, machine in self.machines.items() if own_name(name) not in self.absent}
 
-        The list is empty if every host connected, or if fewer than two hosts did.
+    def add_failure(self, error: CannotStart) -> None:
+        self.absent += [host for host in error.hosts if host not in self.absent]
+        self.failure = self.failure or str(error)
+        self.launcher_ended |= error.launcher_ended
+
+    def save(self, folder: Path) -> None:
+        draft = folder / f"{_SURVEY_FILE}.{os.getpid()}"
+        draft.write_bytes(msgspec.json.encode(self))
+        draft.replace(folder / _SURVEY_FILE)
+
+    def place_ranks(self, size: int, *, one_per_gpu: bool, needs_gpu: bool, equal: bool) -> dict[str, list[int]]:
+        """Choose the hosts of a test's ranks.
+
+        Args:
+            size: The number of ranks. With `one_per_gpu`, it is the number that the test has if all hosts are alike.
+            one_per_gpu: Whether each host gets a rank for each of its GPUs, or one rank if it has no GPU.
+            needs_gpu: Whether to leave out the hosts that have no working GPU.
+            equal: Whether, with `one_per_gpu`, every host gets only as many ranks as the smallest host.
+
+        Returns:
+            The rail of each rank, by host. The result is empty if the launcher's own placement is right.
         """
-        names = [name.partition("#")[0] for name in self.machines]  # as the hosts call themselves
-        return names if self.absent and len(names) > 1 else []
+        usable = {name: each for name, each in self.working.items() if not needs_gpu or gpu_count(each)}
+        counts = [max(gpu_count(machine), 1) for machine in usable.values()]
+        is_alike = not one_per_gpu or len(set(counts)) == 1
+        if not usable or (is_alike and set(self.order[:size]) <= set(map(own_name, usable))):
+            return {}
+        if one_per_gpu:
+            rails = zip(usable, gpu_rails(list(usable.values())), strict=True)
+            return {name: own[: min(counts)] if equal else own for name, own in rails}
+        return {name: list(range(len(range(turn, size, len(usable))))) for turn, name in enumerate(list(usable)[:size])}
+
+
+def own_name(host: str) -> str:
+    """Return the name that a host calls itself. The report adds a suffix such as `#2` to tell equal names apart."""
+    return host.partition("#")[0]
 
 
 def detect_here(sim: str | None) -> Topology:
@@ -80,15 +123,18 @@ class HostAgents:
         self._launcher, self._hosts, self._sim, self._cwd, self._folder = launcher, hosts, sim, cwd, folder
         self._timeout = max(timeout, START_TIMEOUT + hosts)
 
-    def launched_machine(self) -> Topology:
-        """Survey the hosts. Return the topology to collect tests for, from a host with the most common GPU count."""
+    def launched_machine(self, listed: Sequence[str]) -> Topology:
+        """Survey the hosts. Return the topology to collect tests for, from a host with the most common GPU count.
+
+        `listed` has the hosts that the launcher's options name, if any.
+        """
         if self._sim:
             simulated_machine(self._sim)  # Reject an unknown name before any agent starts.
         try:
-            survey = self._survey()
+            survey = self._survey(listed)
         except BadInput:  # The same error occurs when a test starts its ranks, and is reported there.
             return detect_here(self._sim)
-        (self._folder / _SURVEY_FILE).write_bytes(msgspec.json.encode(survey))
+        survey.save(self._folder)
         # If no host answered, the first test that starts ranks reports the cause in full.
         if not (machines := list(survey.machines.values())):
             here, cause = detect_here(self._sim), " ".join(survey.failure.split())
@@ -119,7 +165,8 @@ class HostAgents:
         """
         survey = saved_survey(self._folder)
         with self._pool(env) as (pool, launcher):
-            pool.start(launcher, self._folder, self._timeout, survey.machines, optional=survey.present)
+            present = [rank for rank, host in enumerate(survey.order) if host not in survey.absent]
+            pool.start(launcher, self._folder, self._timeout, survey.machines, awaited=present)
             running = {pool.hosts.index(machine.hostname): machine.hostname for machine in pool.machines}
             for host in survey.machines.keys() - running.values():
                 on_end(host, HostChecked(b"", f"its process did not start within {self._timeout:g} s"))
@@ -163,19 +210,23 @@ class HostAgents:
                 on_end(running.pop(rank), outcome)
             on_wait()
 
-    def _survey(self) -> Survey:
+    def _survey(self, listed: Sequence[str]) -> Survey:
         with self._pool({}) as (pool, launcher):
-            ranks, names = range(pool.connections.size), pool.connections.hostnames
+            survey, ranks = Survey(), range(pool.connections.size)
+            # Without a list of hosts, the hosts that never connect can still be counted.
+            launcher = launcher._replace(hosts=listed if len(listed) >= self._hosts else [""] * self._hosts)
             try:
-                pool.start(launcher, self._folder, self._timeout, {}, optional=ranks)
+                pool.start(launcher, self._folder, self._timeout, {}, awaited=ranks)
             except (CannotStart, Unavailable) as error:
-                absent = {rank: "" for rank in ranks if rank not in names} if names else {}
-                return Survey(present=sorted(names), absent=absent, failure=str(error))
-            machines = {machine.hostname: machine for machine in pool.machines}
-            absent = {rank: names.get(rank, "") for rank in ranks if pool.hosts[rank] not in machines}
-            pool.request_exit()
-            pool.await_exit(0 if absent else _EXIT_TIMEOUT)
-            return Survey(machines, [rank for rank in ranks if rank not in absent], absent)
+                survey.add_failure(CannotStart(str(error), getattr(error, "hosts", []), launcher_ended=True))
+            else:
+                survey.machines = {machine.hostname: machine for machine in pool.machines}
+                if late := [rank for rank in ranks if pool.hosts[rank] not in survey.machines]:
+                    survey.add_failure(CannotStart(f"{named(late)} did not start", pool.absent_hosts(late)))
+                pool.request_exit()
+                pool.await_exit(0 if late else _EXIT_TIMEOUT)
+            survey.order = pool.hosts_of_processes()
+            return survey
 
     @contextmanager
     def _pool(self, added: Mapping[str, str]) -> Iterator[tuple[Pool, Launcher]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpucomm.channel import Peers
-from pytest_gpucomm.channel.peers import Progress
+from pytest_gpucomm.channel.peers import Progress, local_ranks
 
 if TYPE_CHECKING:  # ranks that use no buffer start faster without NumPy
     from pytest_gpucomm.device import Buffer, Gpu
@@ -33,12 +33,14 @@ class Group:
         timeout: Callable[[], float],
         left_out: Callable[[], list[str]],
         soak_seconds: Callable[[], float | None] = lambda: None,
+        rails: Callable[[], dict[str, list[int]]] = dict,
     ) -> None:
         self._peers = peers
         self._device = device
         self._timeout = timeout
         self._left_out = left_out
         self._soak_seconds = soak_seconds
+        self._rails = rails
         self.rank = peers.rank
         self.size = peers.size
         self.local_rank = peers.local_rank
@@ -61,6 +63,12 @@ class Group:
     def left_out(self) -> list[str]:
         """The known-bad hosts whose ranks stay idle in the running built-in test."""
         return self._left_out()
+
+    @property
+    def rails(self) -> list[int]:
+        """Each rank's rail. That is its local rank, unless its host lacks a GPU that comes earlier on other hosts."""
+        by_host, positions = self._rails(), zip(self.hosts, local_ranks(self.hosts), strict=True)
+        return [dict(enumerate(by_host.get(host, ()))).get(position, position) for host, position in positions]
 
     @property
     def soak_seconds(self) -> float | None:

@@ -1,11 +1,13 @@
-"""Finds the mpiexec of the MPI library that mpi4py loads. Another library's mpiexec would start unconnected ranks."""
+"""Starts MPI jobs, with the mpiexec of the library that mpi4py loads. Another mpiexec would start unconnected ranks."""
 
 import shutil
+import time
 from pathlib import Path
 
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.machine.topology import Topology
 
+_IDLE_PAUSE = 0.005  # seconds
 _OPEN_MPI = "Open MPI"
 # On Debian, plain `mpiexec` may belong to either library.
 _DEBIAN_NAMES = {_OPEN_MPI: "mpiexec.openmpi", "MPICH": "mpiexec.mpich"}
@@ -36,3 +38,20 @@ def find_mpiexec(vendor: str, library: Path) -> str:
             if found := shutil.which(name, path=path):
                 return found
     raise BadInput(f"mpi4py loads {vendor} from {library}, which has no mpiexec near it or on the PATH: {_ELSEWHERE}")
+
+
+def wait_for_every_process() -> None:
+    """Keep MPI making progress until every process of the launcher's job has called this function.
+
+    MPI starts only with all processes of the job, so a process that has not become a rank runs this function. If that
+    process finalised MPI at once, its last message of MPI_Init might never be delivered.
+    """
+    from mpi4py import MPI
+
+    barrier = MPI.COMM_WORLD.Ibarrier()
+    while not barrier.Test():
+        time.sleep(_IDLE_PAUSE)
+
+
+if __name__ == "__main__":
+    wait_for_every_process()

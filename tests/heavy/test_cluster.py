@@ -1,6 +1,7 @@
 """Whole cluster checks on pretend hosts: each host's own check, rails under load, and hosts that do not start."""
 
-import pytest
+from collections import Counter
+
 from heavy.test_hosts import MPI_PAIRS, QUICK, UCX_PAIRS, saved
 from ranks import conftest
 from ranks.pretend_hosts import limit, run_on_hosts
@@ -11,6 +12,8 @@ project = conftest.project
 
 UCX_LOAD = "gpucomm/test_ucx_hosts.py::TestHosts::test_load[host]"
 UCX_ALL_GATHER = "gpucomm/test_ucx_hosts.py::TestHosts::test_all_gather[host]"
+MPI_ALL_REDUCE = "gpucomm/test_mpi_hosts.py::TestHosts::test_bus_bandwidth[all_reduce-host]"
+EVERY_GPU = "gpucomm/test_p2p_hosts.py::test_every_gpu"
 LIMIT = 10e6  # bytes a second
 
 
@@ -95,13 +98,16 @@ def test_own_tests_that_shrink_for_a_silent_host_fail_the_run(project):
     assert run.status == 1 and "10.9.0.2" in run.output
 
 
-def test_a_host_that_hangs_as_the_ranks_of_a_test_start_is_named_alone(project):
-    # The survey starts 3 processes, and the test starts 6.
+def test_a_host_that_hangs_as_the_ranks_of_a_test_start_is_named_alone_and_left_out(project):
+    # The survey starts 3 processes, and each test starts 6.
     hang = "[ $(uname -n) = h3 ] && [ $PMI_SIZE = 6 ] && exec sleep 300"
-    options = f"--gpucomm-hosts=3 --gpucomm-sim=pcie-2 --gpucomm-timeout=10 {UCX_PAIRS} {MPI_PAIRS}"
+    tests = UCX_PAIRS, UCX_ALL_GATHER, MPI_PAIRS
+    options = f"--gpucomm-hosts=3 --gpucomm-sim=pcie-2 --gpucomm-timeout=30 {' '.join(tests)}"
     run = run_on_hosts(project, 3, f"{QUICK} {options}", wrapper=hang)
-    assert (run.status, blamed(project)) == (1, ["h3"])
-    assert "only ranks of host h3 never connected: leave that host out" in run.output
+    assert (run.status, blamed(project)) == (1, ["h3"]) and "leave h3 out of the launcher" in run.output
+    results = {each["id"]: each for each in saved(project)["results"]}
+    assert [results[test]["outcome"] for test in tests] == ["failed", "passed", "skipped"]
+    assert [rank["host"] for rank in results[UCX_ALL_GATHER]["ranks"]] == ["h1", "h2"] * 2
 
 
 def test_a_healthy_cluster_with_isolated_rails_passes(project):
@@ -110,13 +116,37 @@ def test_a_healthy_cluster_with_isolated_rails_passes(project):
     assert (run.status, run.outcomes["test_all_gather[host]"]) == (0, "passed")
 
 
-@pytest.mark.parametrize("hosts", [2, 3])
-def test_a_host_with_fewer_gpus_passes_on_isolated_rails(project, hosts):
-    odd = "[ $(uname -n) = h2 ] && export CUDA_VISIBLE_DEVICES=0 MPI_LOCALRANKID=0"  # Both its ranks are on rail 0.
-    options = f"{QUICK} --gpucomm-hosts={hosts} --gpucomm-sim=pcie-2 {UCX_PAIRS} {UCX_ALL_GATHER} {UCX_LOAD}"
-    run = run_on_hosts(project, hosts, f"{options} gpucomm/test_p2p_hosts.py", rails=2, wrapper=odd)
-    assert run.status == 0
-    assert {run.outcomes[f"test_{name}[host]"] for name in ("pairs", "all_gather", "load")} == {"passed"}
+def test_each_host_gets_a_rank_for_each_gpu_that_it_has(project):
+    visible = {"h1": "-1", "h2": "0,1", "h3": "0,1,2", "h4": "0,1"}
+    hide = "; ".join(f"[ $(uname -n) = {host} ] && export CUDA_VISIBLE_DEVICES={own}" for host, own in visible.items())
+    tests = [UCX_PAIRS, UCX_ALL_GATHER, UCX_LOAD, MPI_ALL_REDUCE, EVERY_GPU]
+    options = f"{QUICK} --gpucomm-hosts=4 --gpucomm-sim=nvswitch-8 {' '.join(tests)}"
+    run = run_on_hosts(project, 4, options, rails=3, wrapper=hide)
+    results = {each["id"]: each for each in saved(project)["results"]}
+    assert ([results[test]["outcome"] for test in tests], run.leftovers()) == (["passed"] * 5, [])
+    gpus = sorted((rank["host"], *rank["verified_gpus"]) for rank in results[EVERY_GPU]["ranks"])
+    assert gpus == [("h2", 0), ("h2", 1), ("h3", 0), ("h3", 1), ("h3", 2), ("h4", 0), ("h4", 1)]
+    for test in tests[:-1]:
+        assert Counter(rank["host"] for rank in results[test]["ranks"]) == {"h1": 1, "h2": 2, "h3": 3, "h4": 2}
+    assert Counter(nic["nic"] for nic in saved(project)["nics"]) == {"rail0": 4, "rail1": 3}
+    assert "some ranks of h3 met no peer" in run.output
+    assert saved(project)["reasons"] == ["required, but h1 needs gpus>=1, found 0 GPUs"]
+
+
+def test_nvshmem_gets_equally_many_consecutive_pes_on_each_host(project):
+    project.write("""
+        @pytest.mark.gpu_ranks(4)
+        def test_with_mpi(nvshmem_team, mpi_world, gpu_group):
+            assert gpu_group.hosts == ["h1", "h1", "h2", "h2"]
+            assert nvshmem_team.rank == mpi_world.rank == gpu_group.rank
+
+        @pytest.mark.gpu_ranks("all")
+        def test_without_mpi(nvshmem_team, gpu_group):
+            assert gpu_group.hosts == ["h1", "h1", "h2", "h2"] and nvshmem_team.gpus == [0, 1, 0, 1]
+    """)
+    hide = "[ $(uname -n) = h1 ] && export CUDA_VISIBLE_DEVICES=0,1,2 || export CUDA_VISIBLE_DEVICES=0,1"
+    run = run_on_hosts(project, 2, "--gpucomm-hosts=2 --gpucomm-sim=nvswitch-8", wrapper=hide)
+    assert run.outcomes["test_with_mpi"] == run.outcomes["test_without_mpi"] == "passed"
 
 
 def test_the_host_over_which_the_launcher_gives_up_is_named(project):

@@ -17,12 +17,6 @@ def host(layer="InfiniBand", **facts):
     return Topology(gpus=gpus, ports=[Port("nic", 1, layer, True)], nodes=2)
 
 
-def test_nvshmem_skips_where_ranks_are_dealt_to_the_hosts_in_turn():
-    Layout([Pe.here(name, gpu, host()) for name in "ab" for gpu in (0, 1)])
-    with pytest.raises(Unavailable, match="consecutive"):
-        Layout([Pe.here(name, gpu, host()) for gpu in (0, 1) for name in "ab"])
-
-
 def test_nvshmem_fails_if_it_does_not_start_between_hosts_with_infiniband():
     with pytest.raises(RuntimeError, match="although every host has an active RDMA port"):
         Layout([Pe.here(name, 0, host()) for name in "ab"]).require_started([True, False])

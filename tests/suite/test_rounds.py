@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_gpucomm import Corruption, Payloads, Sweep
-from pytest_gpucomm.calls.rounds import Rounds, host_rounds, partners
+from pytest_gpucomm.calls.rounds import Rounds, host_rounds, pairings
+from pytest_gpucomm.channel.peers import local_ranks
 from pytest_gpucomm.evidence import ledger
 
 
@@ -19,12 +20,13 @@ def test_every_host_meets_two_others_in_three_rounds_and_all_at_full(hosts):
     assert sorted(tuple(sorted(pair)) for pairs in every for pair in pairs) == list(combinations(range(hosts), 2))
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabbcc", "abcabc", "aaabbc"])
-def test_partners_agree_and_leave_no_rank_out(hosts):
-    found = [partners(hosts, rank, every_pair=False) for rank in range(len(hosts))]
-    for rank, rounds in enumerate(found):
-        assert {hosts[peer] for peers in rounds for peer in peers} == set(hosts) - {hosts[rank]}
-        assert all(rank in found[peer][number] for number, peers in enumerate(rounds) for peer in peers)
+@pytest.mark.parametrize("hosts", ["ab", "aabbcc", "abcabc", "aaabbc", "aabbccccdddd", "abbccddee"])
+def test_a_rank_meets_only_its_own_rail_and_is_left_out_only_if_it_is_alone_there(hosts):
+    rails = local_ranks(hosts)
+    rounds = pairings(hosts, rails, every_pair=False)
+    for partners in rounds:
+        assert all(partners[b] == a and rails[a] == rails[b] and hosts[a] != hosts[b] for a, b in partners.items())
+    assert set().union(*rounds) == {rank for rank, rail in enumerate(rails) if rails.count(rail) > 1}
 
 
 class Peers:
@@ -55,7 +57,7 @@ class Peers:
     ],
 )
 def test_a_bad_exchange_fails_the_test_after_the_other_hosts_have_had_their_turn(fault, error, message):
-    group = SimpleNamespace(rank=0, size=3, hosts="abc", left_out=[], timeout=2)
+    group = SimpleNamespace(rank=0, size=3, hosts="abc", rails=[0, 0, 0], left_out=[], timeout=2)
     group.barrier, group.allgather = lambda progress: None, lambda own, progress: [own]
     sweep = Sweep(Payloads(1, "quick"))
     with pytest.raises(error, match=message):

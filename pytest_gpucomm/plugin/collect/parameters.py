@@ -9,14 +9,14 @@ import pytest
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.machine.conditions import Condition, parse_conditions, qualifying_gpus, qualifying_pairs
 from pytest_gpucomm.machine.known_bad import for_host, names_any
-from pytest_gpucomm.machine.nics import nearest_gpus
+from pytest_gpucomm.machine.nics import gpu_count, nearest_gpus
 from pytest_gpucomm.machine.reach import can_join
 from pytest_gpucomm.machine.selection import Pair, covering_pairs
 from pytest_gpucomm.machine.topology import Port
 from pytest_gpucomm.machine.vocabulary import LINK_LAYERS
 from pytest_gpucomm.plugin.collect.builtin import BuiltinModule
 from pytest_gpucomm.plugin.collect.needs import RANKS_PARAMETER, Needs
-from pytest_gpucomm.plugin.machine import topology, working_hosts
+from pytest_gpucomm.plugin.machine import topology
 from pytest_gpucomm.plugin.settings import settings
 from pytest_gpucomm.suite.selection import Rules
 
@@ -152,13 +152,13 @@ def _pair_id(pair: Pair | None) -> str:
 
 
 def rank_count(config: pytest.Config, count: int | str) -> int:
-    """Return the number of ranks that an argument of `gpu_ranks` stands for."""
+    """Return the number of ranks that an argument of `gpu_ranks` stands for, if all hosts are alike."""
     if isinstance(count, int):
         return count
     machine = topology(config)
     if count == "gpus":
         return len(machine.gpus)
-    return working_hosts(config) * (1 if machine.problem else max(len(machine.gpus), 1))
+    return settings(config).hosts * max(gpu_count(machine), 1)
 
 
 def _counts(config: pytest.Config, wanted: list[int | str]) -> dict[int | str, int | str]:

@@ -23,6 +23,7 @@ def check_gpus_exist(needs: Needs, job: Job, machines: Sequence[Topology]) -> No
             raise Unavailable(f"needs a GPU on {machine.hostname}: {machine.problem}")
         by_number = needs.pair or needs.picks_its_gpus or needs.takes_all_gpus
         cannot_share = needs.ranks.placement == "distinct" or any(family.even for family in needs.families)
+        cannot_share &= not (job.rails and needs.count == "all")  # Then no host has more ranks than GPUs.
         if (by_number or cannot_share) and max(job.leases) >= len(machine.gpus):
             found = counted(len(machine.gpus), "GPU")
             raise Unavailable(f"needs {_gpus(job.leases)} on each host, found {found} on {machine.hostname}")

@@ -55,13 +55,12 @@ class Execution:
     sticky: bool = False  # A rank met a CUDA error after which it could no longer use CUDA.
     races: RaceSearch | None = None
     ranks: list[RankRecord] = field(default_factory=list)  # under a launcher
-    absent_hosts: list[str] = field(default_factory=list)  # as in `Result`
     started: float = field(default_factory=time.monotonic)
 
     def add_pass(self, latest: "Execution") -> None:
         if not any(report.failed for report in self.reports):
             self.seed, self.reports, self.output = latest.seed, latest.reports, latest.output
-            self.ranks, self.crashed, self.absent_hosts = latest.ranks, latest.crashed, latest.absent_hosts
+            self.ranks, self.crashed = latest.ranks, latest.crashed
         self.failed_subtests += latest.failed_subtests
         self.process_failure, self.timed_out = latest.process_failure, latest.timed_out
         self.sticky = latest.sticky
@@ -134,7 +133,6 @@ def _result(plan: Plan, execution: Execution) -> Result:
         injected=evidence.injected,
         faults=evidence.faults,
         ranks=execution.ranks,
-        absent_hosts=execution.absent_hosts,
         exchanges=evidence.exchanges,
         duration=time.monotonic() - execution.started,
         rounds=execution.passes,

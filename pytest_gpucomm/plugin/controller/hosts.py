@@ -1,21 +1,15 @@
 """What a run under a launcher records of its hosts: their ranks, their errors, and which of them never connected."""
 
-import os
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
 
-from pytest_gpucomm.errors import BadInput
-from pytest_gpucomm.evidence import Evidence, RankRecord
+from pytest_gpucomm.evidence import Evidence, Factor, RankRecord
 from pytest_gpucomm.machine.topology import Topology
 from pytest_gpucomm.plugin.settings import run_folder, settings
 from pytest_gpucomm.probe.readings import HostErrors, Watch, highest
-from pytest_gpucomm.ranks.launchers import host_list, parse_launcher
 from pytest_gpucomm.ranks.survey import saved_survey
-from pytest_gpucomm.results.fleet.hosts import read_hosts
 from pytest_gpucomm.results.hosts import machines
 from pytest_gpucomm.results.record import Problem, Report
 from pytest_gpucomm.results.routes import rdma_conditions, rdma_ports
@@ -78,23 +72,11 @@ def add_host_reports(report: Report, of_hosts: Mapping[str, Report]) -> None:
 
 
 def absent_hosts(config: pytest.Config) -> Iterator[Problem]:
-    """Yield the problem of the hosts that never connected in the survey, if there were any."""
-    survey = saved_survey(run_folder(config))
-    if not (survey.absent or survey.failure):
-        return
-    listed: list[str] = []
-    with suppress(BadInput):  # Ignore a host list that cannot be parsed: the launcher validates its own options.
-        listed = read_hosts(host_list(parse_launcher(settings(config).launcher or ""), os.environ))
-    is_one_each = len(listed) == len(survey.present) + len(survey.absent)
-    names = [name or (listed[rank] if is_one_each else "") for rank, name in survey.absent.items()]
-    # A launcher that gives up on one host also ends the hosts that were merely slow. Its error message names the host
-    # that it gave up on, so blame only that host.
-    words = re.findall(r"[\w.-]*\w", survey.failure)
-    blamed = [name for name in names or listed if name in words]
-    if not names and len(blamed) in (0, len(listed)):  # Nothing shows which host, if any, is at fault.
-        if settings(config).builtins:
-            yield Problem("host_not_checked", "fail", "rerun", {"text": " ".join(survey.failure.split())})
-        return
-    hosts = list(dict.fromkeys(blamed or filter(None, names)))
-    facts = {"count": len(blamed or names), "of": settings(config).hosts}
-    yield Problem("hosts_never_connected", "fail", "drain", dict(facts), hosts)
+    """Yield the problem of the hosts that never connected, if there were any."""
+    survey, run = saved_survey(run_folder(config)), settings(config)
+    # If no host is to blame, a user's own tests have tried the launcher again, and have reported any failure.
+    if survey.absent or (survey.failure and run.builtins):
+        facts: dict[str, Factor] = {"count": len(survey.absent), "of": run.hosts}
+        facts["text"] = " ".join(survey.failure.split())
+        hosts = list(filter(None, survey.absent))
+        yield Problem("hosts_never_connected", "fail", "drain" if hosts else "rerun", facts, hosts)

@@ -19,9 +19,10 @@ from pytest_gpucomm.plugin.collect.builtin import family, gpu_group_number
 from pytest_gpucomm.plugin.collect.needs import RANKS_PARAMETER, Needs
 from pytest_gpucomm.plugin.collect.parameters import rank_count
 from pytest_gpucomm.plugin.machine import mpi_topology, topology
-from pytest_gpucomm.plugin.settings import settings
+from pytest_gpucomm.plugin.settings import run_folder, settings
 from pytest_gpucomm.ranks.job import MAX_RANKS, Job
 from pytest_gpucomm.ranks.placement import check_compute_mode, place
+from pytest_gpucomm.ranks.survey import saved_survey
 from pytest_gpucomm.units import counted
 
 _MAX_FACTOR = 200
@@ -69,14 +70,18 @@ class Planner:
         """Choose the job's GPUs. If the test must skip or is known to be bad, remove the job from the plan."""
         needs, plan.hosts = plan.needs, list(ranks_per_host)
         if needs.gpu or self._gets_spare_gpus(needs):
+            machine, most = topology(self.config), max(ranks_per_host.values(), default=job.size)
+            # Tests are planned for the most common kind of host. A larger host also gets ranks on its further GPUs.
+            further = list(range(len(machine.gpus), most)) if job.rails and needs.count == "all" else []
             try:
-                job.gpus = self._choose_gpus(plan, max(ranks_per_host.values(), default=job.size))
+                job.gpus = self._choose_gpus(plan, most - len(further))
             except Unavailable as reason:
                 if needs.gpu:
                     plan.job, plan.skip = None, str(reason)
                     return
-            picks = needs.picks_its_gpus
-            job.leases = [gpu.index for gpu in topology(self.config).gpus] if picks else sorted(set(job.gpus))
+            job.leases = [gpu.index for gpu in machine.gpus] if needs.picks_its_gpus else sorted(set(job.gpus))
+            if len(job.gpus) == len(machine.gpus) and needs.ranks.placement != "same":
+                job.gpus += further
         if needs.rules.leaves_out_hosts:
             job.left_out = [host for host in plan.hosts if self._known_bad_for(plan, job.leases, host)]
             if len(plan.hosts) - len(job.left_out) >= 2:
@@ -116,7 +121,9 @@ class Planner:
         self._check_conditions(needs)
         if not needs.count:
             return None
-        size = plan.factors["ranks"] = rank_count(self.config, needs.count)
+        size = rank_count(self.config, needs.count)
+        rails = self._place_on_hosts(plan, size)
+        size = plan.factors["ranks"] = sum(map(len, rails.values())) or size
         if size > MAX_RANKS:
             raise Unavailable(f"needs {size:,} ranks, found a limit of {MAX_RANKS:,}: test the hosts in groups")
         if needs.ranks.may_die:
@@ -134,6 +141,20 @@ class Planner:
             # If a rank may die, use fresh ranks, so that earlier tests' fixtures are torn down cleanly first.
             fresh=needs.ranks.fresh or bool(needs.ranks.may_die),
             may_die=needs.ranks.may_die,
+            rails=rails,
+        )
+
+    def _place_on_hosts(self, plan: Plan, size: int) -> dict[str, list[int]]:
+        """Return the job's `rails`."""
+        needs = plan.needs
+        # A user's test may use MPI_COMM_WORLD, so it needs a rank in every process of the launcher.
+        if not self.run.launcher or self.run.hosts == 1 or (plan.family == USER and "mpi" in needs.libraries):
+            return {}
+        return saved_survey(run_folder(self.config)).place_ranks(
+            size,
+            one_per_gpu=needs.count == "all",
+            needs_gpu=needs.gpu or self._gets_spare_gpus(needs),
+            equal=any(family.even for family in needs.families),
         )
 
     def _check_survivors(self, needs: Needs, size: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
@@ -17,13 +18,15 @@ from pytest_gpucomm.plugin.settings import RANK_PLUGIN, run_folder, settings
 from pytest_gpucomm.probe.readings import HostErrors
 from pytest_gpucomm.ranks.carried import to_carry
 from pytest_gpucomm.ranks.connections import Connections, Launcher
+from pytest_gpucomm.ranks.distribution import Distribution
 from pytest_gpucomm.ranks.job import Job
 from pytest_gpucomm.ranks.launchers import inheritable, parse_launcher
 from pytest_gpucomm.ranks.pool import START_TIMEOUT, CannotStart, Pool
 from pytest_gpucomm.ranks.protocol import Collection
 from pytest_gpucomm.ranks.supervisor_protocol import Command
-from pytest_gpucomm.ranks.survey import saved_survey, visibility_env
+from pytest_gpucomm.ranks.survey import Survey, own_name, saved_survey, visibility_env
 from pytest_gpucomm.system import KERNEL_LOG
+from pytest_gpucomm.transports import mpi
 from pytest_gpucomm.transports.trial_settings import on_trial
 
 WARM_POOLS = 4
@@ -40,6 +43,7 @@ class PoolKey(NamedTuple):
     env: tuple[tuple[str, str], ...]
     libraries: tuple[str, ...]
     gpus: tuple[int, ...]  # set only if the ranks cannot change GPUs between tests
+    ranks_per_host: tuple[tuple[str, int], ...]  # set only if the launcher does not place the ranks
 
 
 def start_timeout(job: Job) -> float:
@@ -52,7 +56,6 @@ class Pools:
         self._config = config
         self._warm: dict[PoolKey, Pool] = {}  # the least recently used first
         self._unstartable: dict[PoolKey, CannotStart | Unavailable] = {}
-        self._stalled_by: tuple[int, CannotStart] | None = None  # the size of a pool that some hosts never joined
         self._on_gpus: set[PoolKey] = set()
         self._dying: list[Connections] = []
         self._numbers = count()
@@ -64,9 +67,9 @@ class Pools:
         keeps_device = "gpu_group" in getattr(item, "fixturenames", ()) and _has_wider_fixtures(item)
         # In exclusive-process mode, ranks cannot swap GPUs. A single rank can keep a context on every GPU.
         bound = keeps_device or (job.size > 1 and self._exclusive(job)) or job.collective
-        return PoolKey(
-            job.size, tuple(sorted(job.env.items())), tuple(sorted(job.libraries)), tuple(job.gpus if bound else ())
-        )
+        env, libraries = tuple(sorted(job.env.items())), tuple(sorted(job.libraries))
+        ranks_per_host = tuple((host, len(rails)) for host, rails in job.rails.items())
+        return PoolKey(job.size, env, libraries, tuple(job.gpus if bound else ()), ranks_per_host)
 
     def acquire(self, key: PoolKey, item: pytest.Item, job: Job) -> Pool:
         if key in self._unstartable:
@@ -82,28 +85,45 @@ class Pools:
             return pool
         folder = run_folder(self._config)
         survey = saved_survey(folder)
-        if survey.failure and settings(self._config).hosts > 1 and settings(self._config).builtins:
-            raise Unavailable("needs every host, found that the launcher could not start a process on each")
-        lacks_ranks = any(rank < job.size for rank in survey.absent)
-        # MPI cannot start until every rank of the launcher's job has started.
-        if lacks_ranks and (not survey.working_hosts or "mpi" in job.libraries):
-            raise Unavailable("needs ranks on hosts that never connected: leave those hosts out of the launcher")
-        if self._stalled_by and job.size >= self._stalled_by[0]:
-            raise self._stalled_by[1].with_traceback(None)
+        self._check_hosts(survey, job)
         try:
-            launcher = self._launcher(job)
-            if launcher and lacks_ranks:
-                launcher = launcher._replace(working=survey.working_hosts, hosts=settings(self._config).hosts)
-            connections = Connections(job.size, self._command(job), self._to_collect(item.session), self._echo)
-            pool = self._warm[key] = Pool(connections)
-            pool.start(launcher, folder, start_timeout(job), survey.machines | self._summary.machines)
+            pool = self._start(key, item, job, survey)
         except (CannotStart, Unavailable) as error:
             self._unstartable[key] = error
-            if isinstance(error, CannotStart) and error.hosts:
-                self._stalled_by = job.size, error
-            self.kill(key)
+            if isinstance(error, CannotStart) and error.hosts and settings(self._config).hosts > 1:
+                survey.add_failure(error)  # Later tests go on without those hosts.
+                survey.save(folder)
             raise
         self._summary.machines |= {machine.hostname: machine for machine in pool.machines}
+        return pool
+
+    def _check_hosts(self, survey: Survey, job: Job) -> None:
+        """Refuse a job that would wait for a host that is known not to connect."""
+        run = settings(self._config)
+        # MPI cannot start until every process of the launcher's job has started.
+        needs_every_host = survey.launcher_ended or "mpi" in job.libraries
+        hosts = survey.order if needs_every_host and job.rails else job.rails or survey.order[: job.size]
+        lacks_hosts = not set(survey.absent).isdisjoint(map(own_name, hosts))
+        if (lacks_hosts and needs_every_host) or (survey.launcher_ended and run.hosts > 1 and run.builtins):
+            raise Unavailable("needs hosts that never connected: leave those hosts out of the launcher")
+        if lacks_hosts:  # The job was planned before the hosts were missed.
+            raise CannotStart(survey.failure)
+
+    def _start(self, key: PoolKey, item: pytest.Item, job: Job, survey: Survey, *, evenly: bool = True) -> Pool:
+        launcher = self._launcher(job)
+        if launcher and launcher.remote:
+            distribution = _distribution(job, survey, settings(self._config).hosts, evenly=evenly)
+            launcher = launcher._replace(hosts=survey.order, distribution=distribution)
+        connections = Connections(job.size, self._command(job), self._to_collect(item.session), self._echo)
+        pool = self._warm[key] = Pool(connections)
+        try:
+            pool.start(launcher, run_folder(self._config), start_timeout(job), survey.machines | self._summary.machines)
+        except (CannotStart, Unavailable) as error:
+            self.kill(key)
+            # If the launcher has only one slot for each GPU, it refuses the surplus processes, and needs none.
+            if isinstance(error, Unavailable) and connections.distribution.processes > job.size and not survey.absent:
+                return self._start(key, item, job, survey, evenly=False)
+            raise
         return pool
 
     def release(self, key: PoolKey, item: pytest.Item, job: Job, *, broken: bool, cut_short: bool) -> None:
@@ -186,8 +206,6 @@ class Pools:
                 raise pytest.UsageError(f"--gpucomm-launcher: {error}") from None
         if "mpi" not in job.libraries:
             return None
-        from pytest_gpucomm.transports import mpi
-
         return Launcher(*mpi.launcher(mpi_topology(self._config)), remote=False)
 
     def _command(self, job: Job) -> Command:
@@ -225,6 +243,24 @@ class Pools:
             stream = sys.stderr if is_stderr else sys.stdout
             stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
             stream.flush()
+
+
+def _distribution(job: Job, survey: Survey, hosts: int, *, evenly: bool) -> Distribution | None:
+    """Return how to choose a job's ranks from the processes of a launcher, or None if no choice is needed."""
+    by_host = "nvshmem" in job.libraries  # NVSHMEM assumes that each host's PEs have consecutive numbers.
+    if not job.rails:
+        return Distribution(job.size, awaited=job.size, by_host=True) if by_host else None
+    ranks_per_host = Counter(own_name(host) for host, rails in job.rails.items() for _ in rails)
+    on_each = max(map(len, job.rails.values()))
+    processes = on_each * hosts if evenly else job.size
+    return Distribution(
+        processes,
+        ranks_per_host,
+        working=set(map(own_name, survey.working)),
+        awaited=processes - on_each * len(survey.absent),
+        by_host=by_host,
+        idle_command=[sys.executable, "-P", "-m", mpi.__name__] if "mpi" in job.libraries else (),
+    )
 
 
 def _has_wider_fixtures(item: pytest.Item) -> bool:

@@ -62,6 +62,8 @@ class Runner:
 
         The only way to learn where a launcher puts ranks is to start them, so this method may start a pool.
         """
+        if job.rails:
+            return {host: len(rails) for host, rails in job.rails.items()}
         host_matters = job.size > 1 or (self._run.known_bad and not self._run.inline)
         if self._run.launcher and host_matters and job.size not in self._ranks_per_host:
             self._prepare_process()
@@ -178,8 +180,7 @@ class Runner:
             first = self._first_to_fail.setdefault(error, item)
             cause = str(error) if first is item else f"{str(error).splitlines()[0]} (as for {first.nodeid})"
             reports = [new_report(item, SETUP, cause), new_report(item, TEARDOWN)]
-            absent = error.hosts if isinstance(error, CannotStart) else []
-            return Execution(job.seed, reports, output=cause, process_failure=NOT_STARTED, absent_hosts=absent)
+            return Execution(job.seed, reports, output=cause, process_failure=NOT_STARTED)
         except Unavailable as error:
             skip = new_report(item, SETUP)
             skip.outcome, skip.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error}")

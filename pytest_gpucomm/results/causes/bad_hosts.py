@@ -18,6 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from pytest_gpucomm.channel.peers import local_ranks
 from pytest_gpucomm.evidence import Factor, RankRecord
 from pytest_gpucomm.families import USER
 from pytest_gpucomm.results.coverage import having
@@ -26,6 +27,8 @@ from pytest_gpucomm.results.record import Cause, Report, Result
 from pytest_gpucomm.units import counted
 
 HostPair = tuple[str, str]  # in order of name
+
+_HUNG = "hung at start-up"
 
 
 class BadHosts(NamedTuple):
@@ -40,7 +43,7 @@ class _Meeting(NamedTuple):
     test: int  # the test's position among the tests with a failed exchange
     pair: HostPair
     ranks: tuple[RankRecord, RankRecord]
-    rail: int  # the position of the receiver among the ranks of its host
+    rail: int
     failure: str
 
 
@@ -68,6 +71,11 @@ def find_bad_hosts(report: Report) -> BadHosts:
     explained = {id(result): result for result in (*paired, *_ran_on(failed, [*named, *self_failed]))}
     if has_bad_rail:
         explained |= {id(result): result for result in failed if len(_hosts(result)) > 1}
+    absent = [host for each in report.observed if each.kind == "hosts_never_connected" for host in each.hosts]
+    if absent and (never_ran := [result for result in failed if result.process_failure and not result.ranks]):
+        explained |= {id(result): result for result in never_ran}
+        causes.append(_Culprits(tuple(absent), "never connected").cause(len(never_ran)))
+        unclear += absent
     alone = grouped((each for each in failed if id(each) not in explained), _culprits)
     alone.pop(None, None)
     singled_out: list[str] = []
@@ -79,8 +87,8 @@ def find_bad_hosts(report: Report) -> BadHosts:
     return BadHosts(causes, [*on_rails, *named, *unclear, *singled_out], list(explained.values()))
 
 
-def suspects(report: Report) -> list[str]:
-    """Return the hosts that a run's failed tests are attributed to, or none if nothing points to any."""
+def suspects(report: Report) -> tuple[list[str], list[str]]:
+    """Return the hosts and the rails that a run's failed tests are attributed to. Either list may be empty."""
     found = find_bad_hosts(report)
     hosts = dict.fromkeys([*(result.host for result in having(report, "failed") if result.host), *found.hosts])
     explained = set(map(id, found.explained))
@@ -89,7 +97,7 @@ def suspects(report: Report) -> list[str]:
             # Damage shows at the receiver, so of two hosts either may be at fault.
             failing = [rank.host for rank in result.ranks if rank.failed] if len(_hosts(result)) > 2 else []
             hosts |= dict.fromkeys(failing or _hosts(result))
-    return list(hosts)
+    return list(hosts), [str(cause.factors["rail"]) for cause in found.causes if "rail" in cause.factors]
 
 
 def _hosts(result: Result) -> list[str]:
@@ -101,16 +109,13 @@ def _ran_on(results: list[Result], hosts: Collection[str]) -> list[Result]:
 
 
 def _meetings(number: int, result: Result) -> Iterator[_Meeting]:
-    seen: Counter[str] = Counter()
-    positions = []
-    for rank in result.ranks:
-        positions.append(seen[rank.host])
-        seen[rank.host] += 1
+    positions = local_ranks(rank.host for rank in result.ranks)
     for each in result.exchanges:
         if each.failure or each.bytes_verified:
             src, dst = result.ranks[each.src], result.ranks[each.dst]
             pair = min(src.host, dst.host), max(src.host, dst.host)
-            yield _Meeting(number, pair, (src, dst), positions[each.dst], each.failure)
+            # On a host that lacks a GPU, the ranks after it have lower positions than their rails.
+            yield _Meeting(number, pair, (src, dst), max(positions[each.src], positions[each.dst]), each.failure)
 
 
 def _blamed_hosts(meetings: list[_Meeting]) -> tuple[dict[str, set[str]], list[HostPair]]:
@@ -211,13 +216,11 @@ class _Culprits(NamedTuple):
         who = f"ranks of {'host' if factors else 'hosts'} {some(self.hosts, 6)}"
         if self.gpu is not None:
             factors["gpu"], who = self.gpu, f"GPU {self.gpu} of host {self.hosts[0]}"
-        advice = ": leave that host out of the launcher" if self.verb in ("never connected", "hung at start-up") else ""
+        advice = ": leave that host out of the launcher" if self.verb == _HUNG else ""
         return Cause(factors, tests, f"In {counted(tests, 'test')} on several hosts, only {who} {self.verb}{advice}.")
 
 
 def _culprits(result: Result) -> _Culprits | None:
-    if result.absent_hosts:
-        return _Culprits(tuple(result.absent_hosts), "never connected")
     hosts = _hosts(result)
     if result.family == USER:  # A user's test may assert, exit or sleep on one rank.
         return None
@@ -227,7 +230,7 @@ def _culprits(result: Result) -> _Culprits | None:
     is_own = result.family == "p2p"
     is_lone_error = len(hosts) > 2 and not (result.damage or result.process_failure)
     if crashed or stalled:
-        ranks, verb = (crashed, "crashed") if crashed else (stalled, "hung at start-up")
+        ranks, verb = (crashed, "crashed") if crashed else (stalled, _HUNG)
     elif is_own or (is_lone_error and len({rank.host for rank in failed}) == 1):
         ranks, verb = failed, "failed"
     else:

@@ -54,9 +54,15 @@ def nic_rate_problems(report: Report) -> Iterator[Problem]:
     """Yield each slow NIC once.
 
     A NIC that is slow only under load gives a warning, because its switch may be oversubscribed. A NIC that is also
-    very slow when timed alone fails the run.
+    very slow when timed alone fails the run. If the NIC of one name is slow on every host, the rail gets one warning.
     """
-    slow = grouped((each for each in timed_nics(report) if each.is_slow), lambda each: each.nic)
+    timed = list(timed_nics(report))
+    slow = grouped((each for each in timed if each.is_slow), lambda each: each.nic)
+    for name, rail in grouped(dict.fromkeys(each.nic for each in timed), lambda nic: nic.name).items():
+        if len(rail) > 1 and all(nic in slow and not any(each.is_broken for each in slow[nic]) for nic in rail):
+            best = max((each for nic in rail for each in slow.pop(nic)), key=lambda each: each.rate / each.reference)
+            rates = {"rate": best.rate, "reference": best.reference, "count": len(rail)}
+            yield Problem("slow_rail", "warning", "investigate", dict(rates), nic=name)
     for nic, timings in slow.items():
         worst = min(timings, key=lambda each: (not each.is_broken, each.rate / each.reference))
         facts: dict[str, Factor] = {"rate": worst.rate, "reference": worst.reference}

@@ -18,11 +18,11 @@ MIN_SOAK_SHARE = 0.5
 def outcome_problems(report: Report) -> Iterator[Problem]:
     """Yield the failed tests, and the damage that checks found in other tests."""
     if failed := having(report, "failed"):
-        hosts = suspects(report) if report.other_machines else []
+        hosts, rails = suspects(report) if report.other_machines else ([], [])
         action = _action(failed)
         if action == "drain" and report.other_machines and not hosts:  # Draining hosts would not mend a switch.
             action = "investigate"
-        yield Problem("tests_failed", "fail", action, hosts=hosts, tests=_ids(failed))
+        yield Problem("tests_failed", "fail", action, hosts=hosts, nic=", ".join(rails), tests=_ids(failed))
     by_excuse = grouped(damaged_without_failing(report), lambda each: each.damage_expected or each.outcome == "xfailed")
     if swallowed := by_excuse.get(False):
         places = {host for result in swallowed for host in (result.host, *(rank.host for rank in result.ranks))}

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pytest_gpucomm.evidence import Damage, Kind
 from pytest_gpucomm.machine.rates import Ends
 from pytest_gpucomm.machine.topology import Topology
@@ -13,6 +15,7 @@ from pytest_gpucomm.results.causes.advice import p2p_advice
 from pytest_gpucomm.results.causes.observations import COPIED_BY
 from pytest_gpucomm.results.coverage import Cell, having, matrices
 from pytest_gpucomm.results.failures import fold_key, headline
+from pytest_gpucomm.results.hosts import by_host
 from pytest_gpucomm.results.judge import judge
 from pytest_gpucomm.results.lines import grouped, shown
 from pytest_gpucomm.results.links import link_name
@@ -77,9 +80,8 @@ def render(report: Report, comparison: Comparison | None = None) -> str:
     environment.globals.update(link_counts=link_counts, max_labelled=MAX_LABELLED)
     environment.globals.update(triage_lines=triage_lines, describe_search=describe_search)
     environment.tests["known_of"] = lambda fact, gpus: any(getattr(gpu, fact) is not None for gpu in gpus)
-    slow = frozenset(ends for part in report.slow for ends in part.links)
     slow_links = frozenset((part.host, *ends) for part in report.slow for ends in part.links)
-    heat_maps = sorted(_heat_maps(report, slow), key=lambda heat_map: not heat_map.failed)
+    heat_maps = sorted(_heat_maps_by_host(report), key=lambda heat_map: (not heat_map.failed, not heat_map.slow))
     cells = accumulate(len(each.sources) * len(each.destinations) for each in heat_maps[:MAX_HEAT_MAPS])
     fitting = sum(total <= MAX_CELLS for total in cells)
     return environment.get_template("page.html").render(
@@ -103,7 +105,20 @@ def render(report: Report, comparison: Comparison | None = None) -> str:
     )
 
 
-def _heat_maps(report: Report, slow: frozenset[Ends]) -> Iterator[HeatMap]:
+def _heat_maps_by_host(report: Report) -> Iterator[HeatMap]:
+    """Yield separate maps for each host with a failure or a slow link, and common maps for all other hosts."""
+    slow = grouped(report.slow, lambda part: part.host)
+    faulty = {result.host for result in report.results if result.outcome in ("failed", "xfailed") or result.damage}
+    apart = {host: own for host, own in by_host(report).items() if host and (host in faulty or host in slow)}
+    for host, own in apart.items():
+        yield from _heat_maps(replace(own, slow=slow.get(host, [])), f" on {host}")
+    results = [result for result in report.results if result.host not in apart]
+    rest = replace(report, results=results, slow=[part for part in report.slow if part.host not in apart])
+    yield from _heat_maps(rest, " on the other hosts" if apart else " on all hosts" if report.other_machines else "")
+
+
+def _heat_maps(report: Report, where: str) -> Iterator[HeatMap]:
+    slow = frozenset(ends for part in report.slow for ends in part.links)
     gpus = {gpu.index for gpu in report.machine.gpus}
 
     def axis(ends: set[int | None]) -> list[int | None]:
@@ -113,7 +128,7 @@ def _heat_maps(report: Report, slow: frozenset[Ends]) -> Iterator[HeatMap]:
         fastest = max(cell.bandwidth for cell in cells.values())
         sources, destinations = axis({src for src, _ in cells}), axis({dst for _, dst in cells})
         failed = any(cell.state == "failed" for cell in cells.values())
-        yield HeatMap(f"{family} {via}", COPIED_BY.get(via), sources, destinations, cells, fastest, failed, slow)
+        yield HeatMap(f"{family} {via}{where}", COPIED_BY.get(via), sources, destinations, cells, fastest, failed, slow)
 
 
 def link_counts(machine: Topology) -> list[tuple[str, int]]:

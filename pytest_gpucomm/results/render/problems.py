@@ -159,6 +159,8 @@ def _rails_down(problem: Problem) -> str:
 
 
 def _never_connected(problem: Problem) -> str:
+    if not problem.facts["count"]:
+        return "the launcher could not start a process on each host: {text}"
     if not problem.hosts:
         return "the ranks of {count:,} of {of:,} hosts never connected: find those hosts in the launcher's output"
     names = "{all_hosts}"

@@ -24,7 +24,7 @@ from pytest_gpucomm.results.render.problems import family_title, sentence
 from pytest_gpucomm.units import counted, rounded_size
 
 MAX_REASONS = 3
-SLOW_PARTS = ("slow_gpu", "slow_link", "slow_nic")
+SLOW_PARTS = ("slow_gpu", "slow_link", "slow_nic", "slow_rail")
 VERDICT_STYLES: dict[str, Style] = {"pass": "good", "fail": "bad", "unverified": "warn"}
 
 

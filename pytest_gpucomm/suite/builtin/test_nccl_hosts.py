@@ -13,7 +13,7 @@ from pytest_gpucomm.transports.nccl.pairs import NcclPairs
 
 
 def _run_in_pairs(rounds: Rounds, comm: NcclComm, group: Group) -> None:
-    with closing(NcclPairs(comm, group, [peer for peers in rounds.partners for peer in peers])) as pairs:
+    with closing(NcclPairs(comm, group, rounds.partners)) as pairs:
         rounds.run(pairs)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_gpucomm import Group, Sweep, Topology, UcxEndpoint
 from pytest_gpucomm.calls.network_load import NetworkLoad
-from pytest_gpucomm.calls.rounds import Rounds, all_gather_everywhere, spare_ranks
+from pytest_gpucomm.calls.rounds import Rounds, all_gather_everywhere
 from pytest_gpucomm.suite.builtin.nics import is_fastest_memory
 from pytest_gpucomm.suite.builtin.ucx_adapter import UcxAdapter
 from pytest_gpucomm.suite.selection import between_hosts, leaves_out_hosts, only_where, saturates
@@ -17,12 +17,9 @@ from pytest_gpucomm.suite.selection import between_hosts, leaves_out_hosts, only
 @pytest.mark.parametrize("memory", ["host", "cuda"])
 class TestHosts:
     @leaves_out_hosts
-    def test_pairs(
-        self, ucx_endpoint: UcxEndpoint, gpu_group: Group, gpu_sweep: Sweep, gpu_topology: Topology, memory: str
-    ) -> None:
+    def test_pairs(self, ucx_endpoint: UcxEndpoint, gpu_group: Group, gpu_sweep: Sweep, memory: str) -> None:
         """Each rank's messages reach its partners on other hosts."""
-        spare = spare_ranks(gpu_group, gpu_topology)
-        Rounds(gpu_group, gpu_sweep, memory, spare=spare).run(UcxAdapter(ucx_endpoint, gpu_group))
+        Rounds(gpu_group, gpu_sweep, memory).run(UcxAdapter(ucx_endpoint, gpu_group))
 
     @saturates
     @leaves_out_hosts
@@ -31,13 +28,8 @@ class TestHosts:
         self, ucx_endpoint: UcxEndpoint, gpu_group: Group, gpu_sweep: Sweep, gpu_topology: Topology, memory: str
     ) -> None:
         """Every NIC delivers the right bytes while all rails are kept full in both directions."""
-        spare = spare_ranks(gpu_group, gpu_topology)
-        NetworkLoad(gpu_group, gpu_sweep, memory, gpu_topology, spare).run(UcxAdapter(ucx_endpoint, gpu_group))
+        NetworkLoad(gpu_group, gpu_sweep, memory, gpu_topology).run(UcxAdapter(ucx_endpoint, gpu_group))
 
-    def test_all_gather(
-        self, ucx_endpoint: UcxEndpoint, gpu_group: Group, gpu_sweep: Sweep, gpu_topology: Topology, memory: str
-    ) -> None:
+    def test_all_gather(self, ucx_endpoint: UcxEndpoint, gpu_group: Group, gpu_sweep: Sweep, memory: str) -> None:
         """Every rank gets the block of every rank on its rail, passed on around a ring."""
-        spare = spare_ranks(gpu_group, gpu_topology)
-        adapter = UcxAdapter(ucx_endpoint, gpu_group, spare)
-        all_gather_everywhere(adapter, gpu_group, gpu_sweep, memory, by_rail=True, spare=spare)
+        all_gather_everywhere(UcxAdapter(ucx_endpoint, gpu_group), gpu_group, gpu_sweep, memory, by_rail=True)

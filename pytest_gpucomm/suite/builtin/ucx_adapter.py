@@ -1,6 +1,5 @@
 """The adapters through which the suites, and the tests between hosts, call UCX."""
 
-from collections.abc import Collection
 from types import SimpleNamespace
 
 from pytest_gpucomm import Buffer, Group, Remote, Request, UcxEndpoint
@@ -10,10 +9,9 @@ from pytest_gpucomm.units import MiB
 
 
 class UcxAdapter:
-    """UCX's tagged messages, puts and gets. The `spare` ranks take no part in an all-gather."""
+    """UCX's tagged messages, puts and gets."""
 
-    def __init__(self, endpoint: UcxEndpoint, group: Group, spare: Collection[int] = ()) -> None:
-        self._spare = spare
+    def __init__(self, endpoint: UcxEndpoint, group: Group) -> None:
         self._to, self._group, self.progress = endpoint.to, group, endpoint.progress
         self.register, self.deregister = endpoint.register, endpoint.deregister
         self._has_route = False
@@ -52,7 +50,7 @@ class UcxAdapter:
 
         In the last turn, each rank receives its own block back.
         """
-        ring = rail_of(self._group.hosts, self._group.rank, self._spare)
+        ring = rail_of(self._group.rails, self._group.rank)
         own = ring.index(self._group.rank)
         for turn in range(1, len(ring) + 1):
             block = dst[(own - turn) % len(ring) * src.nbytes :][: src.nbytes]

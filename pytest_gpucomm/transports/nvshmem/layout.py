@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from itertools import groupby, permutations
+from itertools import permutations
 from typing import NamedTuple
 
 from pytest_gpucomm.channel import Peers
@@ -51,11 +51,6 @@ class Layout:
         on_gpus = Counter((pe.host, pe.gpu) for pe in pes)
         if len(set(on_hosts.values())) > 1:
             raise Unavailable(f"needs equally many PEs on each host for NVSHMEM, found {_counts(on_hosts)}")
-        if len(list(groupby(pe.host for pe in pes))) > len(on_hosts):  # Its start would hang.
-            raise Unavailable(
-                "needs each host's PEs to be consecutive for NVSHMEM, found ranks dealt to the hosts in turn: "
-                "use --distribution=block, or --map-by slot"
-            )
         self.share_gpus = len(on_gpus) < len(pes)
         if self.share_gpus and len(on_gpus) > len(on_hosts):
             raise Unavailable(f"needs a GPU for each PE or one for all, found GPUs with {_counts(on_gpus)} PEs")
