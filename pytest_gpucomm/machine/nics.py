@@ -40,9 +40,12 @@ def ports_of_layer(machine: Topology, link_layer: str) -> list[Port]:
 
 
 def main_fabric(machine: Topology) -> list[Port]:
-    """Return the ports of one link layer: the one that shares a PCI tree with the most GPUs, or else InfiniBand."""
+    """Return the ports of the link layer that shares a PCI tree with the most GPUs.
 
-    def claim(layer: str) -> tuple[int, bool, int]:
+    Between equals, the layer whose active ports have the highest total rate is chosen, and then InfiniBand.
+    """
+
+    def claim(layer: str) -> tuple[int, float, bool]:
         own = [port for port in machine.ports if port.link_layer == layer]
         beside = [
             gpu
@@ -50,7 +53,11 @@ def main_fabric(machine: Topology) -> list[Port]:
             for port in _nearest(machine.ports, gpu.nic_distances)
             if port in own and gpu.nic_distances.get(port.device, ELSEWHERE) < SAME_NUMA_NODE
         ]
-        return len({gpu.index for gpu in beside}), layer == "InfiniBand", sum(port.active for port in own)
+        return (
+            len({gpu.index for gpu in beside}),
+            sum(port.rate or 1 for port in own if port.active),
+            layer == "InfiniBand",
+        )
 
     layers = dict.fromkeys(port.link_layer for port in machine.ports if port.active)
     chosen = max(layers or [port.link_layer for port in machine.ports], key=claim, default=None)

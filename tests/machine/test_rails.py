@@ -4,8 +4,9 @@ import pytest
 
 from pytest_gpucomm.doctor.machine import port_settings
 from pytest_gpucomm.machine.conditions import parse_conditions, unmet
-from pytest_gpucomm.machine.nics import nearest_port, rail_ports
+from pytest_gpucomm.machine.nics import gpu_rails, nearest_port, rail_ports
 from pytest_gpucomm.machine.topology import GpuInfo, Topology
+from pytest_gpucomm.machine.views import renumbered
 from pytest_gpucomm.probe import sysfs
 from pytest_gpucomm.results.judge.network import cluster_problems
 from pytest_gpucomm.results.record import Report
@@ -57,6 +58,12 @@ def test_a_storage_port_never_stands_in_for_a_rail_that_is_down(tmp_path):
     taken = [nearest_port(machine, gpu) for gpu in range(8)]
     assert taken[:4] + taken[5:] == RAILS[:4] + RAILS[5:] and taken[4] in RAILS[5:]
     assert [port.name for port in rail_ports(machine) if not port.active] == ["mlx5_6:1"]
+
+
+def test_the_gpus_after_a_lost_one_stay_on_their_rails(tmp_path):
+    whole = dgx(tmp_path)
+    without_gpu_2 = renumbered(whole, {old: new for new, old in enumerate([0, 1, 3, 4, 5, 6, 7])})
+    assert gpu_rails([without_gpu_2, whole, Topology()]) == [[0, 1, 3, 4, 5, 6, 7], list(range(8)), [0]]
 
 
 def test_active_ports_can_be_counted(tmp_path):

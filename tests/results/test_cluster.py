@@ -1,5 +1,7 @@
 """The judge on made-up clusters: each host's own check, rails, NICs under load, and the ports' counters."""
 
+import re
+
 import pytest
 from results.cluster import cluster, loaded, on_hosts, own_check, paired, rank_evidence, run_of
 from results.test_bad_hosts import fleet_blames
@@ -108,7 +110,7 @@ def test_a_dead_rail_is_named_and_no_host_is(tmp_path, hosts):
     report = cluster(hosts, 4, lambda src, dst: src[1] == 2)
     assert [cause.factors for cause in report.causes] == [{"rail": "mlx5_2:1"}]
     assert f"Rail mlx5_2:1 failed on all {hosts} hosts" in summary(report)
-    assert [(each.action, each.hosts) for each in report.problems] == [("investigate", [])]
+    assert [(each.action, each.hosts, each.nic) for each in report.problems] == [("investigate", [], "mlx5_2:1")]
 
 
 @pytest.mark.parametrize("under_leaf", [(0, 1), (2, 3, 4, 5)])
@@ -155,14 +157,30 @@ def test_each_nic_gets_its_bytes_rate_and_bound():
 
 @pytest.mark.parametrize(
     ("hosts", "alone", "severity"),
-    [(4, {}, "warning"), (4, {(1, 1): 4.9e10}, "warning"), (4, {(1, 1): 1.2e10}, "fail"), (2, {(1, 1): 1e10}, None)],
-    ids=["not-timed", "oversubscribed", "broken", "one-peer"],
+    [(4, {}, "warning"), (4, {(1, 1): 4.9e10}, "warning"), (4, {(1, 1): 1.2e10}, "fail")],
+    ids=["not-timed", "oversubscribed", "broken"],
 )
 def test_a_slow_nic_fails_only_if_it_is_slow_alone_with_two_peers(hosts, alone, severity):
     report = run_of([loaded(hosts, 2, lambda end: 1.2e10 if end == (1, 1) else 5e10, alone)], hosts, 2)
-    expected = [(severity, ["gpu-001"])] if severity else [("warning", ["gpu-000"]), ("warning", ["gpu-001"])]
-    assert [(each.severity, each.hosts) for each in report.problems] == expected
+    assert [(each.severity, each.hosts) for each in report.problems] == [(severity, ["gpu-001"])]
     assert "gpu-001 mlx5_1:1: 12 GB/s under load, 24% of the 50 GB/s of similar NICs" in summary(report)
+
+
+@pytest.mark.parametrize(("hosts", "slow_hosts"), [(4, range(4)), (2, [1])], ids=["whole-rail", "one-peer"])
+def test_a_rail_that_is_slow_on_every_host_gets_one_warning(hosts, slow_hosts):
+    slow = {(host, 1): 1e10 for host in slow_hosts}
+    report = run_of([loaded(hosts, 2, lambda end: slow.get(end, 5e10), slow if hosts == 2 else ())], hosts, 2)
+    assert [(each.severity, each.hosts, each.nic) for each in report.problems] == [("warning", [], "mlx5_1:1")]
+    assert f"Slow: rail mlx5_1:1 reached at most 10 GB/s on its {hosts} hosts" in summary(report)
+
+
+def test_a_host_with_a_bad_link_has_its_own_heat_maps():
+    page = render(checked(4, {HOSTS[1]: lambda path: (path.src, path.dst) == (1, 2)}))
+    figures = re.findall(r"<figcaption><b>p2p \w+ on (.*?)</b>(.*?)</figure>", page, re.DOTALL)
+    assert {(where, 'class="failed"' in cells) for where, cells in figures} == {
+        (HOSTS[1], True),
+        ("the other hosts", False),
+    }
 
 
 def test_a_host_with_fewer_active_rails_fails(tmp_path):

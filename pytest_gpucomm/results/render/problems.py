@@ -153,6 +153,11 @@ def _slow_nic(problem: Problem) -> str:
     return f"{{on_host}}{{nic}}: {timing}" + (f", and {rate(alone)} when timed alone" if alone else "")
 
 
+def _slow_rail(problem: Problem) -> str:
+    reference = rate(float(problem.facts["reference"] or 0))
+    return f"rail {{nic}} reached at most {{measured}} on its {{count:,}} hosts, and similar NICs reached {reference}"
+
+
 def _rails_down(problem: Problem) -> str:
     down = " ({nic} down)" if problem.nic else ""
     return f"{{hosts}} has {{active}} of the {{usual}} active rail ports that similar hosts have{down}"
@@ -209,6 +214,7 @@ _SENTENCES: dict[str, _Wording] = {
     "slow_port": "{text}",
     "slow_link": "{on_host}{links} ({link}): {timing}",
     "slow_nic": _slow_nic,
+    "slow_rail": _slow_rail,
     "rate_below_required": _rate_below_required,
     "rate_not_timed": _rate_not_timed,
     # Tests
