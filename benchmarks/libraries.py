@@ -24,10 +24,10 @@ from pytest_gpucomm.calls.adapter import wait_for
 from pytest_gpucomm.calls.model import Batch
 from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload.sweep import Shape
+from pytest_gpucomm.suite.builtin import test_nvshmem_transport
 from pytest_gpucomm.suite.builtin.mpi_adapter import UsesMpi
 from pytest_gpucomm.suite.builtin.nccl_adapter import NcclAdapter, NcclSuite
 from pytest_gpucomm.suite.builtin.test_nccl_paths import SOCKETS
-from pytest_gpucomm.suite.builtin.test_nvshmem_transport import NvshmemAdapter
 from pytest_gpucomm.suite.builtin.ucx_adapter import UcxAdapter
 from pytest_gpucomm.suite.selection import only_tests
 from pytest_gpucomm.units import MiB, rate, rounded_size
@@ -101,11 +101,11 @@ class TestNcclSockets(TestNccl):
 
 
 class TestNvshmem(_Rates, TransportSuite):
-    memory, operations = "cuda", ("put", "get")
+    memory, operations, sizes = "cuda", ("put", "get"), test_nvshmem_transport.TestOnStream.sizes
 
     @pytest.fixture
     def transport(self, nvshmem_team):
-        return NvshmemAdapter(nvshmem_team)
+        return test_nvshmem_transport.NvshmemAdapter(nvshmem_team)
 
 
 class _Ucx(_Rates, TransportSuite):

@@ -14,7 +14,6 @@ All ranks must stop after the same call. So they work in bursts, and after each 
 number of the next burst's calls from the slowest rank's time.
 """
 
-import itertools
 import math
 import time
 from collections import defaultdict, deque
@@ -29,17 +28,18 @@ from pytest_gpucomm.calls.background import GpuChecks, HostChecks, StartedCheck,
 from pytest_gpucomm.calls.checks import Checker
 from pytest_gpucomm.calls.engine import CallEngine
 from pytest_gpucomm.calls.memory import alignment_for
-from pytest_gpucomm.calls.model import Batch, Call, LocalCall, Site
+from pytest_gpucomm.calls.model import Batch, Call, LocalCall, Part, Site
 from pytest_gpucomm.calls.schedules.workload import Workload
 from pytest_gpucomm.calls.transfers import EXCHANGE
 from pytest_gpucomm.device import Buffer, Gpu
 from pytest_gpucomm.device.provenance import provenance
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.evidence import MAX_DAMAGE_RECORDS, Arrival, Load, ledger
-from pytest_gpucomm.payload import Corruption, Sweep
+from pytest_gpucomm.payload import Corruption, Payload, Sweep
 from pytest_gpucomm.payload.corruption import stand_for
 from pytest_gpucomm.payload.damage import record_damage
 from pytest_gpucomm.payload.diagnosis import guard_findings, late
+from pytest_gpucomm.payload.reduction import result_terms
 from pytest_gpucomm.payload.scanner import Scanner, Tally
 from pytest_gpucomm.payload.sweep import Shape
 from pytest_gpucomm.units import KiB, MiB, parse_size
@@ -70,7 +70,7 @@ class SustainedEngine(CallEngine):
 
         Raises:
             Corruption: A call was damaged. The first damage is raised once the time is over.
-            Unavailable: The only op is an average, whose result is not exact, or the memory is too small.
+            Unavailable: The only op is an average, a collective overwrites its input, or the memory is too small.
         """
         __tracebackhide__ = True
         seconds = SECONDS[work.level] if self.group.soak_seconds is None else self.group.soak_seconds
@@ -79,15 +79,12 @@ class SustainedEngine(CallEngine):
         is_ordered = work.operation.caller != "sender" or work.operation.is_put or work.promises.ordered
         damage: list[Corruption] = []
         with self.adapter.arrays.on_stream(self._stream) if self.adapter.arrays else nullcontext():
-            for number in itertools.count():
-                ring = _Ring(self, batches[0], SLOTS, 1 + number * SLOTS, is_ordered)
+            while batches:
+                ring = _Ring(self, batches[0], SLOTS, self._round, is_ordered)
+                self._round += SLOTS
                 with ring.registered():
-                    if number == 0:
-                        ring.run(SLOTS, is_timed=False)  # The library connects.
                     batches = self._run_bursts(ring, batches, deadline, call_seconds)
                 damage += ring.damage
-                if not batches:
-                    break
         self.group.barrier(self.progress)  # Every rank has now ended its registrations.
         if damage:
             stand_for(damage[0], damage)
@@ -99,23 +96,27 @@ class SustainedEngine(CallEngine):
         Return the batches from that larger batch on, or no batch at the deadline.
         """
         __tracebackhide__ = True
-        count = SLOTS
+        count, is_timed = SLOTS, False  # In the first burst, the library may connect and register memory.
         while True:
-            own = ring.run(count).seconds / count, deadline - time.monotonic()
+            own = ring.run(count, is_timed=is_timed).seconds / count, deadline - time.monotonic()
+            if not is_timed and not all(self.group.allgather(ring.has_kept_inputs(), self.progress)):
+                raise Unavailable("needs a collective that leaves its input unchanged, found that the input changed")
             durations, times_left = zip(*self.group.allgather(own, self.progress), strict=True)
             duration, time_left = max(durations), min(times_left)
-            if time_left < SLOTS * duration:
+            if is_timed and time_left < SLOTS * duration:
                 return []
             fitting = sum(batch.size * duration <= ring.batch.size * call_seconds for batch in batches)
-            if fitting > 1:
+            if fitting > 1 and time_left > 0:
                 return batches[fitting - 1 :]
-            count = max(SLOTS, math.ceil(min(time_left, _BURST_SECONDS) / duration))
+            count, is_timed = max(SLOTS, math.ceil(min(time_left, _BURST_SECONDS) / duration)), True
 
     def _set_up_slots(self, work: Workload[Any]) -> list[Batch]:
         """Allocate the slots, and return the calls to repeat at each size that fits, smallest first. Collective."""
         if not (exact := [turn for turn, op in enumerate(work.ops) if op != "avg" or not work.operation.reduces]):
             raise Unavailable("needs an op whose result is exact, found only avg")
         largest = max(map(parse_size, work.sizes), default=_FIRST_SIZE)
+        if self.adapter.has("alloc"):  # The adapter may have a fixed pool, with room only for the suite's sizes.
+            largest = max(largest // (SLOTS + 1), 1)
         if not all(isinstance(place, Gpu) and not place.driver.simulated for place in self._places):
             largest = min(largest, _LARGEST_ON_HOST)
         wanted = [min(_FIRST_SIZE, largest) << shift for shift in range(max(largest // _FIRST_SIZE, 1).bit_length())]
@@ -175,6 +176,14 @@ def _stride(batch: Batch) -> int:
     """Return the distance between two slots for the batch's calls."""
     call = batch.calls[0]
     return call.span + SLOT_GAP + -(call.span + SLOT_GAP) % alignment_for(call.unit)
+
+
+def _holds_its_input(part: Part) -> bool:
+    buffer, data, offset, _ = part
+    if isinstance(data, Payload):
+        return data.matches(buffer, offset=offset)
+    own_terms = result_terms(data)._replace(ranks=(data.rank,))
+    return not Scanner(buffer, None).compare_result(own_terms, offset, 0, buffer.nbytes).wrong
 
 
 class _Ring:
@@ -266,6 +275,10 @@ class _Ring:
                 path.load = (path.load or Load()) + timed + Load(errors=load.errors, wrong_bytes=load.wrong_bytes)
         return sum(loads.values(), Load(seconds=seconds))
 
+    def has_kept_inputs(self) -> bool:
+        """Return False if a collective has used its source as scratch space, which the suites allow elsewhere."""
+        return self._operation.is_transfer or all(map(_holds_its_input, self._calls(0)[0].inputs))
+
     def _lay_out(self, step: int) -> list[LocalCall]:
         engine, source = self._engine, step % self._sources
 
@@ -307,6 +320,8 @@ class _Ring:
         __tracebackhide__ = True
         engine = self._engine
         wait_for(handles, engine.progress, engine._places)
+        if not self._operation.is_transfer and None in handles:  # A collective may only have queued its work.
+            engine.dst.place.synchronize()
         if self._operation.is_put:
             engine._wait(engine.adapter.flush(local.values["peer"] for local in self._calls(step) if local.inputs))
 

@@ -1,5 +1,7 @@
 """Libraries that get exactly one call wrong, after every slot of `test_sustained` has been used once."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from collective.small_collectives import AllOnStream, Board, BoardSuite
@@ -93,3 +95,27 @@ class TestInFlight(_Transport):
         window.get, window.progress = get, lambda: queue and queue.pop(0)()
         yield window
         assert max(depths) == 4
+
+
+class _Sum(BoardSuite):
+    operations, max_size = ("all_reduce", "all_gather"), 4096
+
+
+class TestOnlyQueues(_Sum):
+    """Sound collectives that queue their work on a stream which they do not declare, and return None."""
+
+    memory = "cuda"
+
+    @staticmethod
+    def on_stream(board, gpu):
+        del (collectives := AllOnStream(board, gpu)).stream
+        return collectives
+
+
+class TestClearsItsInput(_Sum):
+    @staticmethod
+    def on_stream(board, gpu):
+        def clearing(method):
+            return lambda dst, src, *more: (method(dst, src, *more), src.array[-4:].fill(0x7F))[0]
+
+        return SimpleNamespace(all_reduce=clearing(board.all_reduce), all_gather=clearing(board.all_gather))

@@ -40,6 +40,12 @@ def test_four_calls_are_in_flight_and_every_byte_counts(planted):
     assert path["load"]["bytes_checked"] == path["bytes_verified"] - 2 * 7 * 4096  # The first calls are not timed.
 
 
+@pytest.mark.parametrize("call", ["all_reduce-float32", "all_gather"])
+def test_what_the_suites_allow_a_collective_does_not_fail(planted, call):
+    assert planted[f"TestOnlyQueues::test_sustained[{call}]"]["outcome"] == "passed"
+    assert planted[f"TestClearsItsInput::test_sustained[{call}]"]["outcome"] == "skipped"
+
+
 def test_the_built_in_tests_count_every_injected_fault(tmp_path):
     faults = "stale:family=nvshmem;bitflip:via=all_reduce,every=2MB"
     chosen = "test_sustained and (TestOnStream or host and (TestMessages or TestCollectives))"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_gpucomm import Buffer, Stream, Sweep, Team, TransportSuite
+from pytest_gpucomm import Buffer, Payloads, Stream, Sweep, Team, TransportSuite
 from pytest_gpucomm.suite.selection import at_levels, only_tests
 
 HeapPosition = tuple[int, int]  # the number of a symmetric allocation, and an offset in it
@@ -55,6 +55,10 @@ class TestOnStream(TransportSuite):
     """Puts and gets are ordered on their stream, do not modify their source, and stay correct over a long run."""
 
     memory, operations = "cuda", ("put", "get")
+
+    def sizes(self, payloads: Payloads) -> list[int]:
+        """Return the room that `test_sustained` may take in the symmetric heap. No other test here uses the sizes."""
+        return [8 * max(payloads.sizes())]
 
     @pytest.fixture
     def transport(self, nvshmem_team: Team, gpu_sweep: Sweep) -> NvshmemAdapter:
