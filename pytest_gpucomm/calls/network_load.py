@@ -17,7 +17,7 @@ from pytest_gpucomm.calls.adapter import Adapter
 from pytest_gpucomm.calls.collectives import COLLECTIVES
 from pytest_gpucomm.calls.model import Batch, Call
 from pytest_gpucomm.calls.rounds import Rounds
-from pytest_gpucomm.calls.sustained import SLOT_GAP, SustainedEngine
+from pytest_gpucomm.calls.sustained import SLOT_GAP, SLOTS, SustainedEngine
 from pytest_gpucomm.evidence import Exchange, Load, ledger
 from pytest_gpucomm.machine.network_rates import PEERS_ALONE, Nic, nic_timings
 from pytest_gpucomm.machine.rates import VERY_SLOW
@@ -33,7 +33,7 @@ SECONDS = {"quick": 1.0, "standard": 8.0, "full": 30.0}
 MOST_TIMED_ALONE = 4
 
 _SMALLEST, _LARGEST = 64 * KiB, 64 * MiB  # messages
-_FEWEST_MESSAGES = 4  # in a burst, and in flight at once
+_FEWEST_MESSAGES = 4  # in a burst
 _MESSAGE_SECONDS = 0.01  # A message lasts about this long, so that the time which Python adds to each does not count.
 _SHORTEST_SECONDS = 0.3  # A shorter burst gives no reliable rate.
 # Each meeting of two ranks gets this many payload rounds, so that a later meeting does not repeat the data.
@@ -56,7 +56,7 @@ class NetworkLoad(Rounds):
         asked = SECONDS[sweep.payloads.level] if group.soak_seconds is None else group.soak_seconds
         self._seconds = max(min(asked, group.timeout / 4) / busy_rounds, _SHORTEST_SECONDS)
         self._patience += self._seconds
-        self._room = _FEWEST_MESSAGES * (_LARGEST + SLOT_GAP)
+        self._room = SLOTS * (_LARGEST + SLOT_GAP)
         self._models = {port.name: port.model for port in machine.ports}
 
     def _exchange(self, record: Exchange, number: int) -> None:
