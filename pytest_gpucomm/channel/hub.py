@@ -9,6 +9,7 @@ one phase, so a barrier in a teardown never releases a barrier in a test's body.
 a collective of an earlier phase can never complete. The hub refuses such a call, and its answer names the absent ranks.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,11 +19,12 @@ class Contribution(NamedTuple):
     serial: int  # The answer repeats this number, so that a rank can ignore the answer to a call that it abandoned.
     operation: str
     part: bytes
+    wanted: Sequence[int] | None = None  # the ranks whose data this rank needs; None means all
 
 
 class Answer(NamedTuple):
     serial: int
-    parts: list[bytes | None]  # The data of each rank, or None for a rank that has died.
+    parts: list[bytes | None]  # The data of each wanted rank, or None for a rank that has died.
     absent: list[int]  # ranks that will never arrive
     mismatch: str = ""
 
@@ -62,8 +64,10 @@ class Hub:
         if len(callers) == 1:
             given = {caller: call.part for caller, call in met}
             parts = list(map(given.get, range(len(self.phases))))
-            is_for_all = "gather" not in callers  # A gather's parts go to rank 0 alone.
-            return {caller: Answer(call.serial, parts if is_for_all or caller == 0 else [], []) for caller, call in met}
+            return {
+                caller: Answer(call.serial, parts if call.wanted is None else [parts[rank] for rank in call.wanted], [])
+                for caller, call in met
+            }
         mismatch = ", ".join(f"rank {callers[name]} called {name}" for name in sorted(callers, key=callers.__getitem__))
         return {caller: Answer(call.serial, [], self.dropouts, mismatch) for caller, call in met}
 

@@ -56,7 +56,7 @@ class Peers:
         self._serial = 0
 
     def barrier(self, progress: Progress = None) -> None:
-        self._exchange("barrier", b"", progress)
+        self._exchange("barrier", b"", progress, ())
 
     def allgather(self, obj: T, progress: Progress = None) -> list[T]:
         """Return every rank's object in rank order, with None for a rank that has died."""
@@ -65,14 +65,23 @@ class Peers:
 
     def gather(self, obj: T, progress: Progress = None) -> list[T]:
         """On rank 0, return what `allgather` would. On the other ranks, return an empty list."""
-        parts = self._exchange("gather", pickle.dumps(obj), progress)
+        parts = self._exchange("gather", pickle.dumps(obj), progress, () if self.rank else None)
         return [cast(T, part and pickle.loads(part)) for part in parts]
+
+    def fetch(self, obj: T, ranks: Sequence[int]) -> dict[int, T]:
+        """Offer `obj` to all ranks, and return the objects of `ranks` only. Each rank may name different ranks.
+
+        The traffic of an all-gather grows with the square of the number of ranks, which this collective avoids.
+        """
+        parts = self._exchange("fetch", pickle.dumps(obj), wanted=ranks)
+        return {rank: pickle.loads(part) for rank, part in zip(ranks, parts, strict=True) if part}
 
     def broadcast(self, obj: T, root: int = 0) -> T:
         if root not in range(self.size):
             raise ValueError(f"root must be a rank from 0 to {self.size - 1}, not {root!r}")
-        parts = self._exchange(f"broadcast from rank {root}", pickle.dumps(obj) if self.rank == root else b"")
-        if (part := parts[root]) is None:
+        own = pickle.dumps(obj) if self.rank == root else b""
+        (part,) = self._exchange(f"broadcast from rank {root}", own, wanted=[root])
+        if part is None:
             raise PeerLeft(f"waiting for a broadcast from rank {root}, which has ended")
         return cast(T, pickle.loads(part))
 
@@ -109,12 +118,14 @@ class Peers:
             "LOCAL_WORLD_SIZE": str(self.hosts.count(self.hosts[self.rank])),
         }
 
-    def _exchange(self, operation: str, part: bytes, progress: Progress = None) -> list[bytes | None]:
+    def _exchange(
+        self, operation: str, part: bytes, progress: Progress = None, wanted: Sequence[int] | None = None
+    ) -> list[bytes | None]:
         __tracebackhide__ = True
         if not self._wire:
-            return [part]
+            return [part] * (1 if wanted is None else len(wanted))
         self._serial += 1
-        self._wire.send(Contribution(self._serial, operation, part))
+        self._wire.send(Contribution(self._serial, operation, part, wanted))
         while True:
             while progress and not self._wire.ready():
                 progress()

@@ -105,3 +105,15 @@ def test_a_host_with_no_route_to_the_others_is_named_and_hides_no_other_pair(pro
     report = saved(project)
     assert report["pattern"] == {"host": "h3"}
     assert [state for ends, state in by_hosts(report["results"][0]).items() if "h3" not in ends] == [True] * 6
+
+
+def test_mpi_makes_progress_while_a_rank_waits_for_the_others(project):
+    # With this provider, a rank's last message is sent only while that rank calls MPI.
+    project.write("""
+        @pytest.mark.gpu_ranks(3, timeout=30)
+        @pytest.mark.parametrize("turn", range(5))
+        def test_it(mpi_world, turn):
+            assert mpi_world.size == 3
+    """)
+    run = run_on_hosts(project, 2, "-x", MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="sockets", FI_SOCKETS_IFACE="eth0")
+    assert run.status == 0 and list(run.outcomes.values()) == ["passed"] * 5

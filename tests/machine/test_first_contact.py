@@ -1,14 +1,25 @@
 """Cluster layouts on which a library would hang or fail although the hardware is sound, and the reverse."""
 
+import ctypes
+import re
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from pytest_gpucomm import Corruption, Gpu, Payloads, Sweep
 from pytest_gpucomm.doctor.candidates import candidates_for
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.machine.topology import GpuInfo, Port, Topology
 from pytest_gpucomm.plugin.fixtures.nccl import _require_usable_gpus
+from pytest_gpucomm.probe import nvml
 from pytest_gpucomm.ranks.launchers import host_list
+from pytest_gpucomm.sim.driver import SimDriver
+from pytest_gpucomm.sim.machines import simulated_machine
+from pytest_gpucomm.suite.builtin import test_nccl_algorithms as algorithms
+from pytest_gpucomm.suite.builtin import test_nccl_nics as nccl_nics
 from pytest_gpucomm.transports.nvshmem.layout import Layout, Pe
 
 
@@ -33,6 +44,46 @@ def test_nccl_skips_only_where_cgroups_hide_the_other_ranks_gpus(monkeypatch, se
             _require_usable_gpus(peers, host(), 0)
     else:
         _require_usable_gpus(peers, host(), 0)
+
+
+@pytest.mark.parametrize(
+    ("state", "cluster", "ready", "domain"),
+    [(3, 7, True, "07" + "00" * 15 + ".5"), (3, 0, True, None), (2, 7, False, None)],
+)
+def test_a_gpus_nvlink_fabric_is_read_as_nccl_reads_it(monkeypatch, state, cluster, ready, domain):
+    def fabric_info(handle, pointer):
+        pointer._obj.state, pointer._obj.cliqueId = state, 5
+        ctypes.memset(pointer, cluster, 1)  # The structure starts with the cluster's UUID.
+        return 0
+
+    monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetGpuFabricInfo", fabric_info)
+    nvml._add_fabric(gpu := GpuInfo(index=0), None)
+    assert (gpu.fabric_ready, gpu.nvlink_domain) == (ready, domain)
+
+
+def test_the_ll_protocol_is_not_forced_on_efa():
+    check = partial(algorithms.TestLowLatency._unless_on_efa.__wrapped__, None)
+    group = SimpleNamespace(hosts="ab", allgather=lambda own: [own, own])
+    check(host(), group)
+    with pytest.raises(Unavailable, match="found EFA"):
+        check(host("Unknown"), group)
+
+
+@pytest.mark.parametrize(("rank", "calls"), [(0, ["send", "recv"]), (1, ["recv"])])
+def test_both_gpus_check_what_they_receive_through_a_nic(rank, calls):
+    made = []
+    with closing(Gpu(SimDriver(simulated_machine("pcie-2")), rank)) as gpu:
+        comm = SimpleNamespace(rank=rank, device=gpu)
+        comm.send, comm.recv = lambda *_: made.append("send"), lambda *_: made.append("recv")  # Nothing arrives.
+        with pytest.raises(Corruption, match="the poison is still there"):
+            nccl_nics.test_through_nic(comm, None, None, Sweep(Payloads(1, "quick", rank, 2)), host().ports[0])
+    assert list(dict.fromkeys(made)) == calls
+
+
+def test_the_kubernetes_recipe_gives_nccl_shared_and_locked_memory():
+    recipe = (Path(__file__).parents[2] / "docs/reference/clusters.md").read_text().partition("    Worker:")[2]
+    volume = re.search(r"volumeMounts: \[\{name: (\w+), mountPath: /dev/shm\}\]", recipe)[1]
+    assert f"volumes: [{{name: {volume}, emptyDir: {{medium: Memory}}}}]" in recipe and "add: [IPC_LOCK]" in recipe
 
 
 def test_triage_has_the_cures_between_hosts():

@@ -128,9 +128,9 @@ def test_a_short_send_is_reported(gpus):
     comm = NcclComm(SimpleNamespace(communicator=accepting, rank=0, size=2, log=None), gpus[0])
     for size in 8, 4096:
         comm.recv(gpus[0].alloc(size), 1)
-    comm.check_sizes(SimpleNamespace(allgather=lambda own: [own, {0: [8, 4096]}]))
+    comm.check_sizes(SimpleNamespace(fetch=lambda own, ranks: {each: {0: [8, 4096]} for each in ranks}))
     with pytest.raises(BadInput, match="rank 1 sent 1,024 bytes to a recv of 4,096"):
-        comm.check_sizes(SimpleNamespace(allgather=lambda own: [own, {0: [8, 1024]}]))
+        comm.check_sizes(SimpleNamespace(fetch=lambda own, ranks: {each: {0: [8, 1024]} for each in ranks}))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from pytest_gpucomm.sim.machines import simulated_machine
 from pytest_gpucomm.system import rdma
 from pytest_gpucomm.transports.fallback import RdmaOffer, judge_tcp
 from pytest_gpucomm.transports.nccl.log import NcclLog
-from pytest_gpucomm.transports.nccl.routes import allows_port, gather_ends, judge_routes
+from pytest_gpucomm.transports.nccl.routes import allows_port, judge_routes
 
 LISTED = "NET/IB : Using [0]mlx5_0:1/IB [RO]; OOB eth0:192.0.2.1<0>"
 SOCKET = "Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"
@@ -56,12 +56,11 @@ def judged(log, hosts="ab", machine=None, large=True, asked=()):
     """Judge rank 0 on GPU 0, whose peer is like it, but on GPU 1."""
     machine = machine or simulated_machine("pcie-2")
 
-    def allgather(own):
-        return [own, own._replace(offer=own.offer._replace(host=hosts[1]), gpu=machine.gpu(1).uuid)]
+    def fetch(own, ranks):
+        return dict.fromkeys(ranks, own._replace(offer=own.offer._replace(host=hosts[1]), gpu=machine.gpu(1).uuid))
 
-    peers = SimpleNamespace(rank=0, hosts=hosts, allgather=allgather)
-    ends = gather_ends(log, peers, machine, 0)
-    return outcome(judge_routes, log, ends, ends[0], machine, 0, large=large, asked=asked)
+    peers = SimpleNamespace(rank=0, size=len(hosts), hosts=hosts, fetch=fetch)
+    return outcome(judge_routes, log, peers, machine, 0, large=large, asked=asked)
 
 
 def nvlinked():
@@ -125,6 +124,16 @@ def test_nccl_that_lists_no_rdma_warns_with_the_reason(logged, tmp_path):
 def test_libfabric_is_what_its_provider_is(logged, provider, medium, result):
     log = logged(LISTED, f"NET/OFI Selected provider is {provider}", LIBFABRIC)
     assert (media(*log.transports(0)), judged(log)[:5]) == ({medium}, result)
+
+
+@pytest.mark.parametrize(("via", "fetched"), [("NET/IB/0/GDRDMA", 0), ("NET/Socket/0", 127)])
+def test_a_rank_of_a_large_cluster_fetches_at_most_one_end_from_each_host(logged, via, fetched):
+    log = logged(*(f"Channel 00/0 : 0[0] -> {peer}[0] [send] via {via}" for peer in range(8, 1024)))
+    asked = []
+    peers = SimpleNamespace(rank=0, size=1024, hosts=[f"h{rank // 8}" for rank in range(1024)])
+    peers.fetch = lambda own, ranks: asked.extend(ranks) or {}
+    judge_routes(log, peers, simulated_machine("pcie-2"), 0, large=True, asked=())
+    assert len(asked) == len({rank // 8 for rank in asked}) == fetched
 
 
 def test_shared_memory_fails_only_between_nvlink_peers(logged):

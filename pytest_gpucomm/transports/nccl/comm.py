@@ -309,7 +309,7 @@ class NcclComm:
 
     def check_sizes(self, peers: Peers) -> None:
         """Raise `BadInput` if a send and its receive differed in size, which NCCL does not report. Collective."""
-        for sender, theirs in enumerate(peers.allgather(self._sent)):
+        for sender, theirs in peers.fetch(self._sent, list(self._received)).items():
             sent, received = theirs.get(self.rank, []), self._received.get(sender, [])
             # Compare only lists of equal length, since calls that were made on `native` are not recorded.
             if len(sent) == len(received) and sent != received:

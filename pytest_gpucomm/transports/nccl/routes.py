@@ -26,40 +26,58 @@ class End(NamedTuple):
     efa_ports: int  # the number of active EFA ports that NCCL may use
 
 
-def gather_ends(log: NcclLog | None, peers: Peers, machine: Topology, gpu: int) -> list[End]:
-    """Return every rank's end, once NCCL has started. Collective. The ends do not change while the ranks live."""
+def judge_routes(
+    log: NcclLog | None, peers: Peers, machine: Topology, gpu: int, *, large: bool, asked: Collection[str]
+) -> None:
+    """Raise `WrongRoute` for a fallback that no setting or missing hardware explains. Warn about other fallbacks.
+
+    This function is collective. `large` says whether this rank moved a large buffer. `asked` names the settings that
+    the test itself made.
+    """
+    __tracebackhide__ = True
+    own = _own_end(log, peers.hosts[peers.rank], machine, gpu)
+    # A large cluster has many connections, so only the doubtful ones are judged, and only one to each other host.
+    doubtful: dict[tuple[str | int, str], int] = {}
+    any_remote = next((rank for rank, host in enumerate(peers.hosts) if host != own.offer.host), None)
+    for rank, transport in log.connections() if log and large else ():
+        if rank is None or rank >= peers.size:  # A process uses the same network for all its peers.
+            rank = any_remote if _is_tcp(transport) else None
+        if rank is not None and peers.hosts[rank] == own.offer.host:
+            doubtful |= {(rank, transport): rank} if transport == "SHM" else {}
+        elif rank is not None and (_is_tcp(transport) or ("NET/" in transport and own.nvlink_domain)):
+            doubtful[peers.hosts[rank], transport] = rank
+    ends = peers.fetch(own, list(doubtful.values()))
+    for (_, transport), rank in doubtful.items():
+        if rank in ends and transport == "SHM":
+            _judge_shared_memory(machine, gpu, own, ends[rank], asked)
+        elif rank in ends:
+            _judge_network(own, ends[rank], transport)
+
+
+def _own_end(log: NcclLog | None, host: str, machine: Topology, gpu: int) -> End:
     info, no_p2p = machine.gpu(gpu), _excluding(_NO_P2P)
     domain = None if no_p2p or _excluding(_NO_MNNVL) else info.nvlink_domain
     may_use_efa = machine.verbs_devices and not _excluding(_NO_RDMA | {"NCCL_NET_PLUGIN": ("none",)})
     efa_ports = sum(port.active and port.is_efa for port in machine.ports) if may_use_efa else 0
-    return peers.allgather(End(_rdma_offer(log, peers.hosts[peers.rank]), info.uuid, no_p2p, domain, efa_ports))
+    return End(_rdma_offer(log, host), info.uuid, no_p2p, domain, efa_ports)
 
 
-def judge_routes(
-    log: NcclLog | None, ends: list[End], own: End, machine: Topology, gpu: int, *, large: bool, asked: Collection[str]
-) -> None:
-    """Raise `WrongRoute` for a fallback that no setting or missing hardware explains. Warn about other fallbacks.
+def _is_tcp(transport: str) -> bool:
+    return transport.startswith("NET/Socket") or transport.endswith("/tcp")
 
-    `large` says whether this rank moved a large buffer. `asked` names the settings that the test itself made.
-    """
+
+def _judge_network(own: End, peer: End, transport: str) -> None:
     __tracebackhide__ = True
-    for rank, transport in log.connections() if log and large else ():
-        peer = ends[rank] if rank is not None and rank < len(ends) else None
-        is_remote = peer and peer.offer.host != own.offer.host
-        if peer and is_remote and "NET/" in transport and own.nvlink_domain and own.nvlink_domain == peer.nvlink_domain:
-            warn("NCCL used the network between GPUs that share an NVLink domain: check the IMEX service")
-        if transport.startswith("NET/Socket") or transport.endswith("/tcp"):
-            # A process uses the same network for all its peers. So if the peer is unknown, judge against any other
-            # host.
-            if remote := [end for end in ([peer] if peer else ends) if end.offer.host != own.offer.host]:
-                if own.efa_ports and remote[0].efa_ports:
-                    raise WrongRoute(
-                        f"NCCL sent large messages from {own.offer.host} to {remote[0].offer.host} by TCP, although "
-                        "both have active EFA ports: install aws-ofi-nccl, or set NCCL_NET=Socket if TCP is meant"
-                    )
-                judge_tcp("NCCL", own.offer, remote[0].offer)
-        elif transport == "SHM" and peer:
-            _judge_shared_memory(machine, gpu, own, peer, asked)
+    if own.nvlink_domain and own.nvlink_domain == peer.nvlink_domain:
+        warn("NCCL used the network between GPUs that share an NVLink domain: check the IMEX service")
+    if not _is_tcp(transport):
+        return
+    if own.efa_ports and peer.efa_ports:
+        raise WrongRoute(
+            f"NCCL sent large messages from {own.offer.host} to {peer.offer.host} by TCP, although both have active "
+            "EFA ports: install aws-ofi-nccl, or set NCCL_NET=Socket if TCP is meant"
+        )
+    judge_tcp("NCCL", own.offer, peer.offer)
 
 
 def is_p2p_disabled() -> bool:
