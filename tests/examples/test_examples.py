@@ -52,7 +52,7 @@ def test_custom_transport(example):
     source = folder / "mailbox_transport.py"
     source.write_text(re.sub(r"max\(1, .*# the bug.* as in ", "", source.read_text()))
     run = shell(folder, f"pytest {QUICK}")
-    assert run.status == 0 and "10 passed, 1 skipped" in run.output
+    assert run.status == 0 and "11 passed, 1 skipped" in run.output
 
 
 def test_nvshmem_team(example):

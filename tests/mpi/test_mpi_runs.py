@@ -74,7 +74,7 @@ def test_the_builtin_tests_pass_on_host_memory(tmp_path, vendor):
     assert run.report()["machine"]["libraries"]["mpi"].startswith(vendor)
     assert run.outcomes == {name: "skipped" if "cuda" in name else "passed" for name in run.outcomes}
     passed = [result for result in run.results.values() if result["outcome"] == "passed"]
-    assert len(passed) == 15 and all(result["bytes_verified"] for result in passed)
+    assert len(passed) == 16 and all(result["bytes_verified"] for result in passed)
     assert run.results["test_fenced_put[host]"]["control"]["trials"] > 0
 
 
@@ -85,7 +85,7 @@ def test_the_builtin_tests_pass_on_host_memory(tmp_path, vendor):
 def test_a_users_tests_run_and_a_fault_is_contained(tmp_path, vendor, also, fault, cause):
     (tmp_path / "test_it.py").write_text(OWN_TESTS)
     run = shell(tmp_path, f"pytest {QUICK} -k 'sound or reuse or {also} or {fault}'", **LIBRARIES[vendor])
-    assert "1 failed, 31 passed" in run.output
+    assert "1 failed, 40 passed" in run.output
     assert run.outcomes[f"test_{fault}"] == "failed" and cause in run.results[f"test_{fault}"]["message"]
 
 
