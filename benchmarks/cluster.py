@@ -3,24 +3,36 @@
 Usage: python benchmarks/cluster.py [FOLDER to keep the reports in]
 """
 
+import os
 import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NoReturn
+
+import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from results.cluster import loaded, paired, rank_evidence, run_of
 from results.synthetic import machine, report
 
-from pytest_gpucomm.calls.rounds import partners
-from pytest_gpucomm.channel.hub import Contribution, Hub
+from pytest_gpucomm.calls.rounds import ROUNDS, pairings
+from pytest_gpucomm.channel.hub import LOOK_UP, PUBLISH, Contribution, Hub
+from pytest_gpucomm.channel.peers import local_ranks
 from pytest_gpucomm.channel.wire import pack as on_the_wire
+from pytest_gpucomm.channel.wire import unpack as from_the_wire
 from pytest_gpucomm.plugin.controller.each_host import MOST_HOSTS_LISTED_IN_FULL
 from pytest_gpucomm.plugin.controller.messages import pack, unpack
+from pytest_gpucomm.plugin.controller.planning import Planner
+from pytest_gpucomm.ranks.distribution import Distribution, Process
+from pytest_gpucomm.ranks.protocol import Welcome
+from pytest_gpucomm.ranks.survey import HostAgents, Survey
 from pytest_gpucomm.results.condensing import condensed
 from pytest_gpucomm.results.fleet import survey
 from pytest_gpucomm.results.output import save
@@ -40,35 +52,87 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+class Planning:
+    """A plugin that plans every test of a cluster check for made-up hosts, and runs none.
+
+    One host lacks a GPU, so that pytest must also choose the ranks of each host.
+    """
+
+    def __init__(self, hosts: int) -> None:
+        self.started = time.process_time()
+        machines = {name: machine(GPUS - (name == "gpu-001"), name) for name in host_names(hosts)}
+        HostAgents._survey = lambda *_: Survey(list(machines), machines)
+        HostAgents.check = lambda *_: None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        collecting, planner, sizes = time.process_time() - self.started, Planner(session.config), []
+
+        def plan_all() -> None:
+            for position, item in enumerate(session.items):
+                if job := (plan := planner.plan(item, position)).job:
+                    planner.place(plan, job, {host: len(rails) for host, rails in job.rails.items()})
+                    sizes.append(job.size)
+
+        planning = seconds(plan_all)
+        print(
+            f"  planning: {collecting:.1f} s to collect, and {planning:.2f} s to plan {len(sizes)} tests "
+            f"between hosts, on up to {max(sizes):,} ranks"
+        )
+        sys.stdout.flush()
+        os._exit(0)
+
+
+def host_names(hosts: int) -> list[str]:
+    return [f"gpu-{host:03}" for host in range(hosts)]
+
+
 def plan(hosts: int) -> None:
-    """pytest collects for one machine, whatever the number of hosts. `true` is a launcher that starts nothing."""
-    options = "--gpucomm-sim=nvswitch-8", "--gpucomm-level=quick", "--gpucomm-launcher=true", f"--gpucomm-hosts={hosts}"
-    start = time.monotonic()
-    subprocess.run([sys.executable, "-m", "pytest_gpucomm", "check", "--co", *options], capture_output=True, check=True)
-    names = [f"gpu-{rank % hosts:03}" for rank in range(hosts * GPUS)]
-    collecting, pairing = time.monotonic() - start, seconds(lambda: partners(names, 0, every_pair=False))
-    print(f"  planning: {collecting:.1f} s to collect, and {pairing * 1e3:.1f} ms for a rank to find its partners")
+    subprocess.run([sys.executable, __file__, "--plan", str(hosts)], check=True)
+    names = host_names(hosts) * GPUS
+    processes = {number: Process(len(names), name, name) for number, name in enumerate(names)}
+    distribution = Distribution(len(names), Counter(names), set(names), len(names))
+    arrivals = (dict(islice(processes.items(), count + 1)) for count in processes)
+    choosing = seconds(lambda: [distribution.choose(arrived) for arrived in arrivals])
+    pairing = seconds(lambda: pairings(names, local_ranks(names), every_pair=False))
+    print(
+        f"  starting: {choosing:.2f} s to choose the ranks, and {pairing * 1e3:.1f} ms for a rank to find its partners"
+    )
 
 
-def through_pytest(ranks: int, operation: str, part: object) -> float:
-    """Return the megabytes that one collective of the control channel sends to and from pytest."""
-    hub, contribution = Hub(ranks), pickle.dumps(part)
-    calls = [Contribution(1, operation, bytes(bytearray(contribution))) for _ in range(ranks)]
-    answers = [answer for rank, call in enumerate(calls) for answer in hub.arrive(rank, call).values()]
-    return sum(len(on_the_wire(each)) for each in (*calls, *answers)) / 1e6
+def through_pytest(ranks: int, *collectives: tuple[str, object, Callable[[int], Sequence[int] | None]]) -> str:
+    """Pass collectives through the hub. Return the size of their messages, and pytest's CPU time for them.
+
+    Each collective is its name, a rank's object, and a function that gives the ranks whose objects a rank wants.
+    """
+    hub, size, spent = Hub(ranks), 0, 0.0
+    for operation, part, wanted in collectives:
+        sent = [on_the_wire(Contribution(1, operation, pickle.dumps(part), wanted(rank))) for rank in range(ranks)]
+        start = time.process_time()
+        for rank, message in enumerate(sent):
+            (call,) = from_the_wire(bytearray(message))
+            size += len(message) + sum(len(on_the_wire(answer)) for answer in hub.arrive(rank, call).values())
+        spent += time.process_time() - start
+    return f"{size / 1e6:.2f} MB and {spent:.2f} s"
 
 
 def traffic(hosts: int) -> None:
-    ranks = hosts * GPUS
-    end = End(
-        RdmaOffer("gpu-000", {f"mlx5_{n}:1": "InfiniBand" for n in range(GPUS)}), "GPU-" + "0" * 36, None, None, 0
-    )
-    rates = "mlx5_0:1", "MT4129", loaded(4, 1).exchanges[:3]
-    print(
-        f"  traffic: {through_pytest(ranks, 'allgather', True):.2f} MB for each round's agreement, "
-        f"{through_pytest(ranks, 'gather', rates):.2f} MB for the NICs' rates, "
-        f"{through_pytest(ranks, 'allgather', end):.1f} MB for NCCL's routes, once for each pool"
-    )
+    ranks, names = hosts * GPUS, host_names(hosts) * GPUS
+    offer = RdmaOffer("gpu-000", {f"mlx5_{n}:1": "InfiniBand" for n in range(GPUS)})
+    end, rates = End(offer, "GPU-" + "0" * 36, None, None, 0), ("mlx5_0:1", "MT4129", loaded(4, 1).exchanges[:3])
+    welcome = sum(len(on_the_wire(Welcome(rank, names, "10.0.0.1", False))) for rank in range(ranks))
+    look_ups = [(LOOK_UP, None, lambda rank: [rank ^ 1])] * ROUNDS
+    figures = {
+        "a barrier": [("barrier", None, lambda _: ())],
+        "an agreement on one value": [("allgather", True, lambda _: None)],
+        "the NICs' rates": [("gather", rates, lambda rank: () if rank else None)],
+        "UCX's addresses of 1 KiB": [(PUBLISH, (offer, bytes(1024)), lambda _: ()), *look_ups],
+        "NCCL's routes over RDMA": [("fetch", end, lambda _: ())],
+        "NCCL's routes over TCP to every host": [("fetch", end, lambda _: list(range(hosts)))],
+    }
+    print(f"  traffic: {welcome / 1e6:.2f} MB to tell a pool's ranks their hosts")
+    for name, collectives in figures.items():
+        print(f"    {name}: {through_pytest(ranks, *collectives)}")
 
 
 def reporting(hosts: int, level: str, folder: Path) -> None:
@@ -99,7 +163,10 @@ def reporting(hosts: int, level: str, folder: Path) -> None:
     print(f"  reporting at {level}: {sum(times.values()):.1f} s of CPU time ({parts}), {size:.1f} MB of JSON")
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:2] == ["--plan"]:
+    options = ["--gpucomm-alone", "--gpucomm-launcher=true", f"--gpucomm-hosts={sys.argv[2]}"]
+    pytest.main([*options, "-s", "-pno:terminal", "-pno:cacheprovider"], [Planning(int(sys.argv[2]))])
+elif __name__ == "__main__":
     with TemporaryDirectory() as temporary:
         reports_folder = Path(sys.argv[1] if sys.argv[1:] else temporary)
         for count in 3, 16, 64, 128:

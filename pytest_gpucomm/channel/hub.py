@@ -12,6 +12,9 @@ a collective of an earlier phase can never complete. The hub refuses such a call
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# The hub keeps the data of the latest `PUBLISH`. `LOOK_UP` asks for some of that data, and is not collective.
+PUBLISH, LOOK_UP = "publish", "look-up"
+
 
 class Contribution(NamedTuple):
     """One rank's call of a collective, with that rank's data in `part`."""
@@ -38,11 +41,16 @@ class Hub:
         self.dropouts: list[int] = []  # ranks that failed, skipped or died
         self.dead: set[int] = set()  # The other ranks continue without these ranks.
         self._latest_phase = 0
+        self._published: list[bytes | None] = [None] * size
         # Ranks whose call was refused. Such a rank leaves its phase because another rank did, so it is blamed last.
         self._refused: set[int] = set()
 
     def arrive(self, rank: int, contribution: Contribution) -> dict[int, Answer]:
         """Record a rank's call of a collective."""
+        if contribution.operation == LOOK_UP:
+            return {
+                rank: Answer(contribution.serial, [self._published[each] for each in contribution.wanted or ()], [])
+            }
         self.waiting[rank] = contribution
         if self.phases[rank] < self._latest_phase:
             return self._refuse([rank])
@@ -64,6 +72,7 @@ class Hub:
         if len(callers) == 1:
             given = {caller: call.part for caller, call in met}
             parts = list(map(given.get, range(len(self.phases))))
+            self._published = parts if PUBLISH in callers else self._published
             return {
                 caller: Answer(call.serial, parts if call.wanted is None else [parts[rank] for rank in call.wanted], [])
                 for caller, call in met

@@ -5,10 +5,11 @@ import pickle
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import count, groupby
 from typing import TypeVar, cast
 
-from pytest_gpucomm.channel.hub import Answer, Contribution
+from pytest_gpucomm.channel.hub import LOOK_UP, PUBLISH, Answer, Contribution
 from pytest_gpucomm.channel.wire import Wire
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.system import descriptor_mailbox, receive_descriptor, send_descriptor, yield_processor
@@ -54,6 +55,7 @@ class Peers:
         self._wire = wire if self.size > 1 else None
         self._root_address = root_address
         self._serial = 0
+        self._answers: dict[int, Answer] = {}  # by serial number
 
     def barrier(self, progress: Progress = None) -> None:
         self._exchange("barrier", b"", progress, ())
@@ -75,6 +77,23 @@ class Peers:
         """
         parts = self._exchange("fetch", pickle.dumps(obj), wanted=ranks)
         return {rank: pickle.loads(part) for rank, part in zip(ranks, parts, strict=True) if part}
+
+    def publish(self, obj: T) -> Callable[[int], T]:
+        """Leave `obj` with pytest. Return a function that gets the object of any one rank, and is not collective.
+
+        The function works until the test ends, or until the ranks publish again.
+        """
+        self._exchange(PUBLISH, pickle.dumps(obj), wanted=())
+
+        @cache
+        def look_up(rank: int) -> T:
+            if rank == self.rank:
+                return obj
+            if (part := self._exchange(LOOK_UP, b"", wanted=[rank])[0]) is None:
+                raise PeerLeft(f"waiting for rank {rank}, which has ended")
+            return cast(T, pickle.loads(part))
+
+        return look_up
 
     def broadcast(self, obj: T, root: int = 0) -> T:
         if root not in range(self.size):
@@ -124,15 +143,16 @@ class Peers:
         __tracebackhide__ = True
         if not self._wire:
             return [part] * (1 if wanted is None else len(wanted))
-        self._serial += 1
-        self._wire.send(Contribution(self._serial, operation, part, wanted))
-        while True:
-            while progress and not self._wire.ready():
+        serial = self._serial = self._serial + 1
+        self._wire.send(Contribution(serial, operation, part, wanted))
+        while serial not in self._answers:  # A look-up inside `progress` may receive this call's answer.
+            if progress and not self._wire.ready():
                 progress()
                 yield_processor()
-            answer: Answer = self._wire.receive()
-            if answer.serial == self._serial:
-                break
+            else:
+                received: Answer = self._wire.receive()
+                self._answers[received.serial] = received
+        answer = self._answers.pop(serial)
         if answer.absent:
             raise PeerLeft(f"waiting for {named(answer.absent)} in {operation}")
         if answer.mismatch:

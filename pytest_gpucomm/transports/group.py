@@ -1,6 +1,6 @@
 """A test's ranks, with collectives that are independent of the libraries under test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpucomm.channel import Peers
@@ -101,6 +101,19 @@ class Group:
         """
         __tracebackhide__ = True
         return self._peers.gather(obj, progress)
+
+    def fetch(self, obj: T, ranks: Sequence[int]) -> dict[int, T]:
+        """Work like `allgather`, but receive only some ranks' objects. Every rank must call this method.
+
+        Args:
+            obj: This rank's object.
+            ranks: The ranks whose objects this rank needs. Each rank may name different ranks.
+
+        Returns:
+            The `obj` of each of `ranks`, by rank. A rank that has exited with the permission of `may_die` is left out.
+        """
+        __tracebackhide__ = True
+        return self._peers.fetch(obj, ranks)
 
     def broadcast(self, obj: T, root: int = 0) -> T:
         """Send the picklable object of rank `root` to all ranks. The other ranks' `obj` is ignored.

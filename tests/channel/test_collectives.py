@@ -1,6 +1,8 @@
 import os
 import selectors
 import socket
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,6 +34,31 @@ def test_allgather_and_broadcast_carry_large_objects():
         return peers.allgather(bytes([peers.rank]) * 3_000_000), peers.broadcast(peers.rank, root=2)
 
     assert on_ranks("aaa", exchange) == [([bytes([rank]) * 3_000_000 for rank in range(3)], 2)] * 3
+
+
+def test_a_rank_gets_only_the_objects_that_it_names():
+    def exchange(peers):
+        return peers.fetch(f"of {peers.rank}", range(peers.rank))
+
+    assert on_ranks("aaa", exchange) == [{}, {0: "of 0"}, {0: "of 0", 1: "of 1"}]
+
+
+def test_a_published_object_can_be_looked_up_while_a_barrier_completes():
+    def exchange(peers):
+        look_up, found = peers.publish(f"of {peers.rank}"), []
+
+        def progress():
+            started.set()
+            time.sleep(0.1)  # The barrier's answer arrives before that of the look-up.
+            found.append(look_up(1))
+
+        if peers.rank:
+            started.wait()
+        peers.barrier(None if peers.rank else progress)
+        return found[:1]
+
+    started = threading.Event()
+    assert on_ranks("aa", exchange) == [["of 1"], []]
 
 
 def test_progress_runs_while_a_rank_waits():

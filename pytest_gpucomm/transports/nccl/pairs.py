@@ -4,7 +4,7 @@ The calls on one communicator wait for each other, so each pair of ranks gets it
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
@@ -18,13 +18,12 @@ from pytest_gpucomm.transports.nccl.comm import NcclComm
 class NcclPairs:
     """The adapter for the rounds between hosts. Its constructor is collective. NCCL gives each GPU its nearest NIC."""
 
-    def __init__(self, comm: NcclComm, group: Group, partners: Iterable[int]) -> None:
+    def __init__(self, comm: NcclComm, group: Group, partners: Sequence[int]) -> None:
         from cupy.cuda import nccl
 
         self._comm, self._library = comm, nccl
         own = {peer: self._library.get_unique_id() for peer in partners if peer > comm.rank}
-        everyones = enumerate(group.allgather(own))
-        self._ids = own | {peer: ids[comm.rank] for peer, ids in everyones if comm.rank in ids}
+        self._ids = own | {peer: ids[comm.rank] for peer, ids in group.fetch(own, partners).items() if peer < comm.rank}
         self._communicators: dict[int, Any] = {}
         self._queued: dict[int, Future[None]] = {}
         self._streams: dict[tuple[int, int], Stream] = {}  # by peer and buffer, so that each exchange ends by itself

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_gpucomm.channel import Peers
 from pytest_gpucomm.device import Gpu
@@ -22,6 +22,13 @@ _LOOPBACK = "127.0.0.1"
 _unclosed: list["Mesh"] = []  # UCX may crash or wait for ever if it is taken apart in the middle of a transfer
 
 
+class _Contact(NamedTuple):
+    """What a rank tells the ranks that connect to it."""
+
+    offer: RdmaOffer
+    address: bytes
+
+
 class Mesh:
     def __init__(self, peers: Peers, gpu: Gpu | None, settings: dict[str, str], port: str | None = None) -> None:
         """Keep UCX to `port`, unless a setting names its devices or it has no transport for that one."""
@@ -32,7 +39,6 @@ class Mesh:
         if library().without_rdma:
             ledger.current.note(library().without_rdma)
         self._peers = peers
-        self._offers: list[RdmaOffer] = []  # by rank
         self._settings = {**os.environ, **settings}
         with self._explained("start", *settings):
             index = gpu.index if gpu else None
@@ -47,7 +53,6 @@ class Mesh:
             if re.fullmatch(r"(?!all$)[\w.:-]+", device := self._settings.get("UCX_NET_DEVICES", "")):
                 ledger.current.nic = device
             self._worker = Worker(library().context(settings, index), peers, gpu)
-        self._addresses: list[bytes] = []
         self._listener = self._error_handling = False
         self._endpoints: dict[int, UcxEndpoint] = {}
         self._handed_out: dict[int, UcxEndpoint] = {}  # Those, and the one that may not be connected yet.
@@ -56,12 +61,13 @@ class Mesh:
     def connect(self, how: str, *, error_handling: bool) -> UcxEndpoint:
         """Connect every two ranks, unless it is `on_demand`. Return the endpoint to the next rank. Collective."""
         peers, self._listener, self._error_handling = self._peers, how == "listener", error_handling
-        self._offers = peers.allgather(rdma_offer(self._worker.context, peers.hosts[peers.rank], self._listener))
         with self._explained("connect"):
+            offer = rdma_offer(self._worker.context, peers.hosts[peers.rank], self._listener)
+            own = _Contact(offer, b"" if self._listener else bytes(self._worker.native.address))
+            # On 1,024 ranks, sending every address to every rank would pass about a gigabyte through pytest.
+            self._contact = peers.publish(own) if how == "on_demand" else peers.allgather(own).__getitem__
             if self._listener:
                 self._through_listeners(error_handling)
-            else:
-                self._addresses = peers.allgather(bytes(self._worker.native.address))
         if how != "on_demand":
             for peer in range(peers.size):
                 if peer != peers.rank:
@@ -106,7 +112,7 @@ class Mesh:
         __tracebackhide__ = True
         by_tcp = [route for route in routes if "tcp" in route.transports]
         if any(route.is_by("tcp", "cuda") for route in by_tcp):
-            judge_tcp("UCX", self._offers[self._peers.rank], self._offers[peer])
+            judge_tcp("UCX", self._contact(self._peers.rank).offer, self._contact(peer).offer)
         elif by_tcp:
             warn(f"UCX sent part of a large message between hosts by TCP: {by_tcp[0].transport}")
 
@@ -131,9 +137,10 @@ class Mesh:
         ucxx, worker = library().ucxx, self._worker
         if peer not in self._endpoints:
             if not self._listener:
+                address = self._contact(peer).address
                 with self._explained("connect"), worker.lock:
                     worker.endpoints[peer] = ucxx.UCXEndpoint.create_from_worker_address(
-                        worker.native, ucxx.UCXAddress.create_from_buffer(self._addresses[peer]), self._error_handling
+                        worker.native, ucxx.UCXAddress.create_from_buffer(address), self._error_handling
                     )
             self._endpoints[peer] = self._endpoint(peer)
         return self._endpoints[peer]
