@@ -18,6 +18,7 @@ from pathlib import Path
 from pytest_gpucomm import Gpu, Topology
 from pytest_gpucomm.device.cuda import cuda_driver
 from pytest_gpucomm.evidence import ledger
+from pytest_gpucomm.machine.topology import GpuInfo
 from pytest_gpucomm.traffic import Traffic
 from pytest_gpucomm.traffic.traffic import FAST_SIZE, PCIE_SIZE
 from pytest_gpucomm.units import MiB, rate
@@ -98,7 +99,7 @@ def bare_within(gpu):
 
 def measure_rates(gpu):
     def verified(stops, via="memcpy_async", hot=False):
-        Traffic([gpu], Topology(), seed=7).saturate([[stops]], via, SECONDS, hot=hot)
+        Traffic([gpu], Topology(gpus=[GpuInfo(index=0)]), seed=7).saturate([[stops]], via, SECONDS, hot=hot)
         load = ledger.take().paths[0].load
         return load.bytes_checked / load.seconds
 
