@@ -216,11 +216,18 @@ class CallEngine:
 
     def _start_one(self, batch: Batch, local: LocalCall) -> Any:
         # Memory that the library allocates or registers is not for the caller to replace with a temporary array.
-        arrays, has = self.adapter.arrays, self.adapter.has
-        if batch.drops_inputs and arrays and not has("alloc") and not has("register"):
-            with arrays.temporary_inputs(local):
-                return self.adapter.start(local)
-        return self.adapter.start(local)
+        # On the simulator, arrays are in host memory, so no stream orders their allocation.
+        adapter = self.adapter
+        if (
+            not batch.drops_inputs
+            or adapter.has("alloc")
+            or adapter.has("register")
+            or self.group.device.driver.simulated
+        ):
+            return adapter.start(local)
+        assert adapter.arrays
+        with adapter.arrays.temporary_inputs(local):
+            return adapter.start(local)
 
     def _wait(self, handles: Sequence[Any]) -> None:
         """Wait on the host for the handles, and for the adapter's stream."""

@@ -1,4 +1,9 @@
-"""Inputs for a reduction whose result is exact, so that it can be checked to the bit."""
+"""Inputs for a reduction whose result is exact, so that it can be checked to the bit.
+
+Each rank's inputs are pseudo-random whole numbers, which `terms.py` derives from the seed, the round and the rank. They
+are small enough that every partial sum is exact in the dtype, so the order of the additions does not matter. Any rank
+can compute the inputs of all ranks, and so a check needs no communication and no stored copy of the result.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
@@ -42,12 +47,12 @@ class Reduction:
         dtype: The name of the elements' type.
         itemsize: The number of bytes in an element.
         op: "sum", "max" or "min".
-        round: The number that tells this reduction's terms from those of the next reduction.
+        round: The number that selects the terms. Each round has different terms, so a stale result is recognised.
         rank: This process's rank.
         size: The number of ranks in the test.
         ranks: The ranks that take part, in ascending order.
-        signed: If False, the terms are small and positive. If True, the terms use most of the dtype's precision, and
-            include negative numbers and negative zero where the dtype has them.
+        signed: If False, the terms are small and positive. If True, the terms use most of the dtype's precision, up
+            to 30 bits, and include negative numbers and negative zero where the dtype has them.
 
     Raises:
         BadInput: A method got an array of another dtype, or a size or offset that is not a whole number of elements.

@@ -9,6 +9,8 @@ import pytest
 from collective.small_collectives import ROOM, Board, BoardSuite, OnStream
 
 from pytest_gpucomm import CudaError, Kernel
+from pytest_gpucomm.device import as_buffer
+from pytest_gpucomm.device.kernel import host_bytes
 
 
 class Abs(Board):
@@ -270,6 +272,23 @@ class TakesArraysForContiguous(OnArrays):
         return np.lib.stride_tricks.as_strided(array, (array.size,), (1,))
 
 
+class FreesItsWorkspace(OnStream):
+    """A larger call replaces the workspace, whose address a captured kernel still has."""
+
+    workspace = np.empty(0, np.uint8)
+
+    def all_reduce(self, dst, src, dtype, op):
+        if self.workspace.size < src.nbytes:
+            self.workspace = np.empty(src.nbytes, np.uint8)
+        staged = host_bytes(self.workspace.ctypes.data, src.nbytes)
+
+        def result():
+            staged[:] = src.view(np.uint8)
+            return self.board.reduced(staged, dtype, op)
+
+        return self.launch(as_buffer(dst), result)
+
+
 def suite(base=BoardSuite, **attributes):
     return type("Test", (base,), attributes)
 
@@ -302,6 +321,8 @@ TestSideStream = suite(_Gpu, on_stream=SideStream)
 TestNeverJoins = suite(_Gpu, on_stream=NeverJoins)
 TestReadsEarly = suite(_Gpu, on_stream=ReadsEarly)
 TestOneScratchBuffer = suite(_Gpu, on_stream=OneScratchBuffer)
+# NumPy caches freed blocks of less than 1 KiB, as a GPU library's allocator does.
+TestFreesItsWorkspace = suite(_Gpu, on_stream=FreesItsWorkspace, arrays="numpy", max_size=1000)
 TestWrongFromOneToThree = pytest.mark.gpu_ranks(4)(suite(_Gpu, board=WrongFromOneToThree, ops=("sum",)))
 TestFlipsFromOneToThree = pytest.mark.gpu_ranks(4)(suite(_Gpu, board=FlipsFromOneToThree, ops=("sum",)))
 TestAddsFromItself = suite(board=AddsFromItself, ops=("sum",))

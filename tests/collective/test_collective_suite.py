@@ -33,6 +33,7 @@ BUGS = {
     f"TestNeverJoins::{SUM}": r"(?s)unwritten.*in stream order.*`stream` may not wait for the call",
     "TestOneScratchBuffer::test_late_rank[2ranks-all_reduce-float32]": "back to back with rank . late, in stream order",
     "TestReadsEarly::test_stream_order[2ranks-all_reduce-float32]": r"stream of rank \d held up, in stream order",
+    "TestFreesItsWorkspace::test_graph[2ranks-all_reduce-float32]": "a workspace that the library freed",
     "TestRootIsZero::test_scatter[2ranks]": r"(?s)foreign.*root=1\)",
     "TestCachesItsInput::test_lifetimes[2ranks-gather]": r"(?s)stale.*same buffers",
     "TestNarrowCounter::test_long_run[2ranks-all_reduce-float32]": r"(?s)term of rank 1 is from round.*of a long run",
@@ -47,6 +48,7 @@ UNSEEN = [f"{name}::{SUM}" for name in ("TestPowerOfTwo", "TestClearsFirst", "Te
 # These keep their promises.
 UNSEEN += [
     "TestSideStream::test_stream_order[2ranks-all_reduce-float32]",
+    "TestFreesItsWorkspace::test_lifetimes[2ranks-all_reduce-float32]",
     "TestOnArrays::test_layouts[2ranks-broadcast]",
     "TestMayDiffer::test_values[3ranks-all_reduce-float32]",
 ]

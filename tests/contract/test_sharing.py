@@ -60,6 +60,20 @@ def test_a_bad_transfer_is_refused_before_nvshmem_sees_it(nvshmem_team):
             team.get(*arguments)
 
 
+def test_a_bad_collective_is_refused_before_nvshmem_sees_it(nvshmem_team):
+    team, symmetric = nvshmem_team, nvshmem_team.alloc(16)
+    for arguments, message in [
+        (("allgather", symmetric, symmetric), "'allgather' is not a collective: choose reduce"),
+        (("alltoall", symmetric, team.device.alloc(16)), "must come from nvshmem_team.alloc"),
+        (("fcollect", symmetric, symmetric), "do not suit a fcollect of uint8 on 2 PEs"),
+        (("reduce", symmetric[:6], symmetric[:6], "float32", "sum"), "do not suit a reduce of float32"),
+        (("reduce", symmetric, symmetric, "float32", "avg"), "cannot take op='avg'"),
+        (("broadcast", symmetric, symmetric), "root=None"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            team.collective(*arguments)
+
+
 def test_a_signal_follows_a_put_and_a_quiet(nvshmem_team):
     team, other = nvshmem_team, 1 - nvshmem_team.rank
     mine, inbox, flag = team.alloc(4099), team.alloc(4099), team.alloc_signal()

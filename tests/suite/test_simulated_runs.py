@@ -84,6 +84,16 @@ def test_a_missing_quiet_or_barrier_shows_on_the_simulator(tmp_path):
     assert "2 passed" in run.stdout, run.stdout
 
 
+def test_nvshmem_collectives_pass_and_a_damaged_result_fails(tmp_path):
+    names = ["all_reduce[2ranks-float32]", "reduce_scatter[2ranks-float32]", "all_gather[2ranks]", "all_to_all[2ranks]"]
+    tests = [
+        f"gpucomm/test_nvshmem_collectives.py::TestCollectives::test_{name}" for name in [*names, "broadcast[2ranks]"]
+    ]
+    run, report = check(tmp_path, "pcie-2", *tests, "--gpucomm-level=standard", "--gpucomm-inject=zeros:via=broadcast")
+    outcomes = {result["id"]: result["outcome"] for result in report["results"]}
+    assert [outcomes[test] for test in tests] == ["passed"] * 4 + ["failed"], run.stdout
+
+
 def test_nvshmem_atomics_skip_on_pcie(tmp_path):
     _, report = check(tmp_path, "pcie-2", "gpucomm/test_nvshmem_ordering.py::test_atomics")
     (result,) = report["results"]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpucomm import CollectiveSuite, Gpu, Group, Host, Payloads, Sweep, TransportSuite
+from pytest_gpucomm.calls.collectives import COLLECTIVES
+from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.suite.builtin.levels import collective_levels, transport_levels
-from pytest_gpucomm.suite.builtin.mpi_adapter import Datatypes, NonBlocking, Persistent, UsesMpi
+from pytest_gpucomm.suite.builtin.mpi_adapter import Datatypes, MpiAdapter, NonBlocking, Persistent, UsesMpi
 from pytest_gpucomm.suite.collective import FOR_EACH_OPERATION
 from pytest_gpucomm.suite.selection import at_levels, only_tests
+from pytest_gpucomm.units import GiB, KiB, exact_size, rounded_size
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -18,6 +23,7 @@ if TYPE_CHECKING:
 MEMORIES = ["host", "cuda"]
 
 _NOT_AT_QUICK = ("test_all_gather", "test_all_to_all_v", "test_broadcast", "test_reduce_scatter", "test_sustained")
+_MEMORY_FOR_HUGE = 18 * GiB  # Each rank has two buffers of 2 GiB, and MPI may allocate two more.
 
 
 def place_of(memory: str, group: Group) -> Gpu | Host:
@@ -97,6 +103,32 @@ class TestPersistent(_OtherForms):
     """The persistent collectives give correct results, and read their input when they are started."""
 
     adapter = Persistent
+
+
+@at_levels("full")
+@pytest.mark.gpu_ranks(1)
+@pytest.mark.parametrize("memory", MEMORIES)
+@only_tests(*(f"test_{name}" for name in COLLECTIVES))
+class TestOneRank(UsesMpi, CollectiveSuite):
+    """The collectives give correct results on one rank, for which libraries have separate code."""
+
+    dtypes = ("int32",)
+
+
+@pytest.mark.gpu_ranks(2)
+@pytest.mark.parametrize("memory", ["host"])
+@only_tests("test_huge")
+class TestHuge(CollectiveSuite):
+    """A reduction of over 2 GiB is correct. Its count of elements still fits in the 31 bits that MPI 3 allows."""
+
+    operations, dtypes, max_size = ("all_reduce", "reduce_scatter"), ("int64",), 2 * GiB + 4 * KiB
+
+    @pytest.fixture(params=[MpiAdapter, NonBlocking], ids=["blocking", "nonblocking"])
+    def collectives(self, request: pytest.FixtureRequest, mpi_world: Intracomm) -> Iterator[MpiAdapter]:
+        if (free := min(mpi_world.allgather(Host().free_memory()))) < _MEMORY_FOR_HUGE:
+            raise Unavailable(f"needs {exact_size(_MEMORY_FOR_HUGE)} of host memory, found {rounded_size(free)} free")
+        with closing(request.param(mpi_world)) as adapter:
+            yield adapter
 
 
 @transport_levels

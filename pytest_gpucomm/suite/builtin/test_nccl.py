@@ -85,7 +85,6 @@ class _SendRecv(TransportSuite):
     memory = "cuda"
     operations = ("send",)
     ordered = True
-    test_huge = None
 
     @pytest.fixture
     def transport(self, comm: NcclComm) -> NcclAdapter:
@@ -105,3 +104,5 @@ class TestSendRecv(_SendRecv):
 @at_levels("full", tests=_SLOW)
 class TestSendRecvWithoutP2p(_SendRecv):
     """Sends arrive in order with NCCL's P2P transport off."""
+
+    test_huge = None

@@ -51,7 +51,7 @@ class _Collectives(CollectiveSuite):
 
 @collective_levels
 @at_levels("standard", "full")
-@at_levels("full", tests=["test_races"])
+@at_levels("full", tests=["test_races", "test_sustained"])
 @pytest.mark.gpu_ranks([2, "gpus"])
 class TestCollectives(_Collectives):
     """The collectives are correct, and are ordered on their stream."""

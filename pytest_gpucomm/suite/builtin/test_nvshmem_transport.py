@@ -47,7 +47,7 @@ class NvshmemAdapter:
 _NOT_AT_QUICK = ("test_stream_order", "test_many_in_flight", "test_lifetimes", "test_long_run", "test_races")
 
 
-@only_tests(*_NOT_AT_QUICK, "test_sustained")
+@only_tests(*_NOT_AT_QUICK, "test_sustained", "test_huge")
 @at_levels("standard", "full", tests=_NOT_AT_QUICK)
 @at_levels("standard", "full", tests=["test_sustained"], unless={"operation": "get"})
 @at_levels("full", tests=["test_races"])

@@ -8,7 +8,7 @@ import pytest
 from pytest_gpucomm import Group, Host, Payloads, Sweep, TransportSuite, UcxEndpoint
 from pytest_gpucomm.suite.builtin.levels import transport_levels
 from pytest_gpucomm.suite.builtin.ucx_adapter import ActiveMessages, UcxAdapter
-from pytest_gpucomm.suite.selection import at_levels
+from pytest_gpucomm.suite.selection import at_levels, only_tests
 from pytest_gpucomm.units import KiB, MiB
 
 MEMORIES = ["host", "cuda"]
@@ -59,6 +59,16 @@ class TestActive(_Unordered):
 @at_levels("full", tests=["test_sustained"], unless={"src_memory": "cuda", "dst_memory": "cuda"})
 class TestOneSided(_Unordered):
     operations = ("put", "get")
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@only_tests("test_huge")
+class TestHuge(TransportSuite):
+    """Sizes and offsets do not wrap at 32 bits."""
+
+    @pytest.fixture
+    def transport(self, ucx_endpoint: UcxEndpoint, gpu_group: Group) -> UcxAdapter:
+        return UcxAdapter(ucx_endpoint, gpu_group)
 
 
 @at_levels("standard", "full")

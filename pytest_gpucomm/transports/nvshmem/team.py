@@ -304,7 +304,6 @@ class Team:
             Unavailable: PEs share a GPU without MPS.
         """
         kind, dtype = _one_of(COLLECTIVES, name, "a collective"), dtype_name(dtype)
-        self._require_full_api("for a collective")
         dst, src = self._symmetric(dst), self._symmetric(src)
         dst_blocks, src_blocks = (self.size if each else 1 for each in (kind.dst_has_blocks, kind.src_has_blocks))
         count = dst.nbytes // dst_blocks // itemsize(dtype)
@@ -314,6 +313,7 @@ class Team:
         if op not in (OPS if kind.reduces else [None]) or (root is None) == (name == "broadcast"):
             raise BadInput(f"a {name} cannot take op={op!r} and root={root!r}")
         call = Collective(name, dst.ptr, src.ptr, nbytes, dtype, op, None if root is None else self._checked_pe(root))
+        self._require_full_api("for a collective")
         with self._queue(stream) as handle:
             self._shmem.collective(self.handle, call, handle)
 
