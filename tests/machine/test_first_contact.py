@@ -10,6 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_gpucomm import Corruption, Gpu, Payloads, Sweep
+from pytest_gpucomm.calls.collectives import COLLECTIVES
+from pytest_gpucomm.calls.promises import CollectivePromises
+from pytest_gpucomm.calls.schedules.workload import Workload
 from pytest_gpucomm.doctor.candidates import candidates_for
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.machine.topology import GpuInfo, Port, Topology
@@ -78,6 +81,16 @@ def test_both_gpus_check_what_they_receive_through_a_nic(rank, calls):
         with pytest.raises(Corruption, match="the poison is still there"):
             nccl_nics.test_through_nic(comm, None, None, Sweep(Payloads(1, "quick", rank, 2)), host().ports[0])
     assert list(dict.fromkeys(made)) == calls
+
+
+def test_a_suite_skips_a_dtype_that_cannot_hold_the_sum_of_so_many_ranks():
+    def unit(dtype, ranks):
+        payloads = Payloads(1, "full", 0, ranks)
+        return Workload(CollectivePromises(), COLLECTIVES["all_reduce"], ranks, payloads, [4096], dtype).unit
+
+    assert (unit("bfloat16", 256), unit("float32", 1024)) == (2, 4)
+    with pytest.raises(Unavailable, match="a sum over 264 ranks cannot be exact in bfloat16"):
+        unit("bfloat16", 264)
 
 
 def test_the_kubernetes_recipe_gives_nccl_shared_and_locked_memory():

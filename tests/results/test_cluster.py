@@ -12,7 +12,7 @@ from pytest_gpucomm.machine.topology import Port
 from pytest_gpucomm.results.condensing import condensed
 from pytest_gpucomm.results.hosts import machines
 from pytest_gpucomm.results.output import conclude
-from pytest_gpucomm.results.record import Result
+from pytest_gpucomm.results.record import Problem, Result
 from pytest_gpucomm.results.render.page import render
 from pytest_gpucomm.results.render.summary import summary_lines
 
@@ -111,6 +111,7 @@ def test_a_dead_rail_is_named_and_no_host_is(tmp_path, hosts):
     assert [cause.factors for cause in report.causes] == [{"rail": "mlx5_2:1"}]
     assert f"Rail mlx5_2:1 failed on all {hosts} hosts" in summary(report)
     assert [(each.action, each.hosts, each.nic) for each in report.problems] == [("investigate", [], "mlx5_2:1")]
+    assert fleet_blames(report, tmp_path) == ["rail mlx5_2:1"]
 
 
 @pytest.mark.parametrize("under_leaf", [(0, 1), (2, 3, 4, 5)])
@@ -145,6 +146,15 @@ def test_the_peer_that_saw_a_host_fail_is_not_blamed(tmp_path, hosts, state):
     ranks = [RankRecord(host=f"gpu-{number:03}", failed=True, **{state: number == 1}) for number in range(hosts)]
     report = run_of([Result(id="t", family="mpi", outcome="failed", ranks=ranks)], hosts, 1)
     assert report.pattern == {"host": "gpu-001"} and fleet_blames(report, tmp_path) == ["gpu-001"]
+
+
+def test_the_login_node_is_not_blamed_for_a_launcher_that_reached_no_host(tmp_path):
+    failure = Problem(
+        "hosts_never_connected", "fail", "rerun", {"count": 0, "of": 3, "text": "srun: invalid partition"}
+    )
+    report = run_of([], 1, 2, hosts=3, observed=[failure])
+    assert "the launcher could not start a process on each host: srun: invalid partition" in report.reasons
+    assert fleet_blames(report, tmp_path) == [str(tmp_path / "run.json")]
 
 
 def test_each_nic_gets_its_bytes_rate_and_bound():

@@ -51,7 +51,11 @@ class Workload(Generic[_Promises]):
     @cached_property
     def unit(self) -> int:
         """The number of bytes of which every size and offset is a multiple."""
-        return math.lcm(self.promises.granularity, self.payloads.reduction(self.dtype).itemsize if self.dtype else 1)
+        try:
+            itemsize = self.payloads.reduction(self.dtype).itemsize if self.dtype else 1
+        except BadInput as too_many_ranks:  # The suite has already checked the dtype.
+            raise Unavailable(f"needs an exact result, found that {too_many_ranks}") from None
+        return math.lcm(self.promises.granularity, itemsize)
 
     @cached_property
     def ops(self) -> tuple[str, ...]:

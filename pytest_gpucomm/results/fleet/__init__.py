@@ -116,9 +116,10 @@ class _Findings:
     def add_node(self, node: Node) -> None:
         self.hosts[node.name], self.paths[node.name] = node.hosts[0], node.path
         for problem in node.problems:
-            # In a run on several hosts, a problem that names no host is filed under the report's path, because the
-            # first host may be healthy.
-            self.add(problem, node.path if len(node.hosts) > 1 else node.name, node.path)
+            # In a run on several hosts, a problem that names no host is filed under its rail or the report's path. The
+            # report's first host may be healthy, or may be only the login node.
+            whole = f"rail {problem.nic}" if problem.nic else node.path
+            self.add(problem, whole if node.is_cluster else node.name, node.path)
 
     def add(self, problem: Problem, default_name: str, path: str) -> None:
         """File a problem under each of its hosts, or under `default_name` if it has none."""

@@ -42,6 +42,7 @@ class Node:
     name: str
     path: str
     hosts: list[str]  # more than one for a run under a launcher
+    is_cluster: bool  # The run was meant for several hosts, even if its launcher reached none.
     simulated: bool
     problems: list[Problem]  # warnings included
     facts: dict[str, str]
@@ -68,6 +69,7 @@ class NodeReader:
             name=report.machine.hostname or path,
             path=path,
             hosts=[machine.hostname for machine in machines(report)],
+            is_cluster=report.hosts > 1 or bool(report.other_machines),
             simulated=report.simulated,
             problems=list(_own_problems(report, judgement)),
             facts=facts.other_facts(report),

@@ -137,7 +137,6 @@ class Result(Struct, kw_only=True):
     host: str = ""  # where the test ran, if it is part of one host's self-check in a cluster
     # In a large cluster, the similar tests of a host with no failure are merged into one result. This is their number.
     tests: Count = 1
-    absent_hosts: list[str] = []  # the hosts whose ranks never connected, so that the test could not start
     suite: str = ""  # the `name` of a user's TransportSuite or CollectiveSuite
 
     @property

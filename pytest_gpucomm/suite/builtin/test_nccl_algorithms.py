@@ -11,7 +11,6 @@ import pytest
 
 from pytest_gpucomm import Group, NcclComm, Payloads, Stream, Topology, Unavailable
 from pytest_gpucomm.calls.collectives import COLLECTIVES
-from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.suite.builtin.nccl_adapter import NcclAdapter, NcclSuite
 from pytest_gpucomm.suite.selection import at_levels, only_tests
 from pytest_gpucomm.units import GiB, KiB
@@ -60,13 +59,9 @@ class _Forced(NcclSuite):
     test_mixed = None  # type: ignore[assignment]  # A setting may apply to only some of the operations.
 
     @pytest.fixture(autouse=True)
-    def _unless_refused(self, operation: str, dtype: str | None, gpu_payloads: Payloads) -> None:
+    def _unless_refused(self, operation: str, dtype: str | None) -> None:
         if reason := _refusals.get((operation, dtype)):
             raise Unavailable(reason)
-        try:
-            gpu_payloads.reduction(dtype or "float32")
-        except BadInput as too_many_ranks:
-            raise Unavailable(f"needs an exact result, found that {too_many_ranks}") from None
 
     @pytest.fixture
     def collectives(self, nccl_comm: NcclComm) -> Iterator[NcclAdapter]:
