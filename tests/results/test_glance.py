@@ -14,7 +14,7 @@ from pytest_gpucomm.evidence import Arrival, Damage, Evidence, Finding, Path, le
 from pytest_gpucomm.payload.reduction import Reduction
 from pytest_gpucomm.results.causes.advice import p2p_advice
 from pytest_gpucomm.results.causes.observations import COPIED_BY
-from pytest_gpucomm.results.record import Result, SlowPart
+from pytest_gpucomm.results.record import LinkTotal, Result, SlowPart
 from pytest_gpucomm.results.record.store import load
 from pytest_gpucomm.results.render.summary import summary_lines
 from pytest_gpucomm.units import GiB, MiB
@@ -294,11 +294,23 @@ def test_a_healthy_run_gets_no_advice():
 
 def test_a_healthy_run_on_a_real_gpu_fits_on_one_screen_unless_it_is_verbose():
     run = load(os.path.join(os.path.dirname(__file__), "../promises/0b1f893/h100-standard.json"))
+    run.library_links = [
+        LinkTotal(src=end, dst=end, link="x", library=name, bytes_checked=GiB, rate=speed, bit_error_bound=1e-9)
+        for name in ("nccl", "ucx")
+        for end, speed in ((0, 2e11), (None, 2e9))
+    ]
     whole, brief = [text for text, _ in summary_lines(run, verbose=True)], summary(run)
     assert len(brief) <= 24 < len(whole)
     assert brief[-1] == whole[-1] and brief[-1].startswith("PASS")
     skipped = sum(result.outcome == "skipped" for result in run.results)
-    for words in f"Skipped {skipped} tests", "cuda_ipc", "ucx 1.21", "Add -v for details", "posed as separate hosts":
+    for words in (
+        f"Skipped {skipped} tests",
+        "cuda_ipc",
+        "ucx 1.21",
+        "Add -v for details",
+        "separate hosts",
+        "ucx 2 GB/s",
+    ):
         assert any(words in line for line in brief), words
     assert any("libucp.so" in line for line in whole) and not any("libucp.so" in line for line in brief)
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from pytest_gpucomm.families import USER
 from pytest_gpucomm.race_record import describe_race
 from pytest_gpucomm.results.causes.advice import p2p_advice
@@ -19,7 +21,7 @@ from pytest_gpucomm.results.render.races import race_lines
 from pytest_gpucomm.results.render.routes import route_lines
 from pytest_gpucomm.results.render.triage import triage_hint, triage_lines
 from pytest_gpucomm.results.render.verdict import MAX_REASONS, SLOW_PARTS, VERDICT_STYLES, verdict_text
-from pytest_gpucomm.units import counted, exact_size, rounded_size
+from pytest_gpucomm.units import counted, exact_size, rate, rounded_size
 
 SCREEN_LINES = 24
 MAX_FAILURE_GROUPS = 5
@@ -33,8 +35,8 @@ _SHOWN_APART = ("error_reported", "slow_port", "expected_damage", "family_not_te
 def summary_lines(report: Report, *, verbose: bool = False) -> list[Line]:
     """Return the summary, whose last line is the verdict.
 
-    If the run passed and its summary would not fit on one screen, the lists of routes, libraries and skips are
-    shortened. `verbose` keeps those lists whole.
+    If the run passed and its summary would not fit on one screen, the lists of routes, libraries, skips and
+    the libraries' links are shortened. `verbose` keeps those lists whole.
     """
     judgement = judge(report)
     lines = _summary(report, judgement, brief=False)
@@ -49,7 +51,7 @@ def _summary(report: Report, judgement: Judgement, *, brief: bool) -> list[Line]
     return safe(
         [
             *matrix_lines(report),
-            *link_lines(report),
+            *(_brief_load(report) if brief else link_lines(report)),
             *network_lines(report, {(each.hosts[0], each.nic) for each in judgement.of_kind("slow_nic") if each.hosts}),
             *fact_lines(report, judgement, brief=brief),
             *_failures(report),
@@ -88,6 +90,18 @@ def fact_lines(report: Report, judgement: Judgement, *, brief: bool = False) -> 
         yield f"Known bad: {entry}", "warn"
     if xfailed := having(report, "xfailed"):
         yield f"Expected to fail, so not verified: {counted(count_tests(xfailed), 'test')}.", "warn"
+
+
+def _brief_load(report: Report) -> Iterator[Line]:
+    """Give the table of the plugin's own traffic, and one line for the traffic through the libraries."""
+    if any(link.bit_error_bound is None for link in report.library_links):
+        yield from link_lines(report)
+        return
+    yield from link_lines(replace(report, library_links=[]))
+    libraries = grouped(report.library_links, lambda link: link.library)
+    rates = [f"{name} {rate(min(link.rate or 0 for link in links))}" for name, links in libraries.items()]
+    if rates:
+        yield f"Libraries under load, with no error, on their slowest link: {some(rates, 6)}.", "plain"
 
 
 def _routes_and_libraries(report: Report, *, brief: bool) -> Iterator[Line]:
