@@ -6,8 +6,8 @@ It needs an idle GPU, PyTorch, compute-sanitizer and the races extra. To time th
 `--methods=search correct_libraries.py`.
 
 It exits 1 unless every search found its race at the right line, and no search of a correct test found one. It also
-exits 1 if another tool's count cannot be trusted: the tool must have watched every test, and it must have reported the
-bug that `tool_controls.py` has for it.
+exits 1 if another tool's count cannot be trusted: the tool must watch every test, must let the fixes run, and
+must report the bug that `tool_controls.py` has for it.
 """
 
 import argparse
@@ -99,7 +99,8 @@ def repeat(log, options, count):
 def watch(log, options, name):
     """Run each test once under a tool. Return whether the tool watched all of them, and reported its control."""
     tool = TOOLS[name]
-    options = [f"tool_controls.py::test_{name}", *options, f"--under={tool.under}"]
+    # The control comes last, because memcheck destroys the CUDA context when it reports an error.
+    options = [*options, f"tool_controls.py::test_{name}", f"--under={tool.under}"]
     output = pytest(log, options, tool.prefix)
     failures, not_run = read_cases(log)
     # compute-sanitizer prints its reports between the names of the tests. PyTorch's sanitizer raises an exception.
@@ -109,9 +110,10 @@ def watch(log, options, name):
     found = [test for test in reported if "racy" in test]
     print(f"{name}: {len(found)} of {sum('racy' in test for test in failures)} races {found}")
     print(f"  alarms on fixes: {[test for test in reported if 'fixed' in test]}")
-    print(f"  failed with no report: {[test for test in failures if failures[test] and test not in reported]}")
+    unexplained = [test for test in failures if failures[test] and test not in reported]
+    print(f"  failed with no report: {unexplained}")
     print(f"  did not run: {not_run}; reported its control: {name in reported}")
-    return name in reported and not not_run
+    return name in reported and not not_run and not any("fixed" in test for test in unexplained)
 
 
 def main():

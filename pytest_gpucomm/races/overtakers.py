@@ -9,6 +9,7 @@ The search first pauses the delayed operation's own process, then each other pro
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -44,9 +45,10 @@ def _search_processes(delayed: StepSite, rerun: Rerun, reruns: Reruns) -> Traced
     return _last_cure(own, rerun, reruns, ranks) if len(ranks) > 1 else None
 
 
-def _last_cure(
-    candidates: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: Iterable[int] = ()
-) -> TracedStep | None:
+def _last_cure(steps: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: Iterable[int] = ()) -> TracedStep | None:
+    # A loop of one line may take thousands of steps. They all give the same answer, so only the first is tried.
+    candidates = [next(repeated) for _, repeated in groupby(steps, lambda step: (step.site.code, step.stream))]
+
     def cures(index: int) -> bool:
         # The test also fails with no delay, so a failure no longer shows that the pause came too late.
         if reruns.failed_controls:

@@ -82,6 +82,20 @@ def test_the_last_operation_whose_delay_breaks_the_test_is_named():
     assert len(model.reruns) < 60
 
 
+def test_a_long_loop_on_the_host_does_not_lengthen_the_search():
+    def reruns(iterations):
+        model = Model()
+        delayed = model.add("t.py:1")
+        for _ in range(iterations):
+            model.add("t.py:2", "", "line", name="", after=0)
+        model.plant(delayed, model.add("t.py:3", "", "line", name=""))
+        search = model.search()
+        assert search.found[0].overtaken_by.line == "t.py:3"
+        return search.reruns
+
+    assert reruns(500) == reruns(1)
+
+
 def test_two_races_are_two_findings_and_the_same_race_on_two_ranks_is_one():
     model = Model()
     for rank in 0, 1:

@@ -24,5 +24,5 @@ def test_memcheck(kernels):
     allocating, using = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
     add_one = kernels("add_one")
     address = cupy.cuda.runtime.mallocAsync(1024, allocating.ptr)
-    add_one((1,), (256,), (address, address), stream=using)
+    add_one((1,), (1,), (address, address), stream=using)
     cupy.cuda.runtime.deviceSynchronize()
