@@ -24,19 +24,19 @@ from pytest_gpucomm.calls.adapter import wait_for
 from pytest_gpucomm.calls.model import Batch
 from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload.sweep import Shape
-from pytest_gpucomm.suite.builtin import test_nvshmem_transport
 from pytest_gpucomm.suite.builtin.mpi_adapter import UsesMpi
 from pytest_gpucomm.suite.builtin.nccl_adapter import NcclAdapter, NcclSuite
 from pytest_gpucomm.suite.builtin.test_nccl_paths import SOCKETS
+from pytest_gpucomm.suite.builtin.test_nvshmem_transport import NvshmemAdapter
 from pytest_gpucomm.suite.builtin.ucx_adapter import UcxAdapter
 from pytest_gpucomm.suite.selection import only_tests
-from pytest_gpucomm.units import MiB, rate, rounded_size
+from pytest_gpucomm.units import GiB, MiB, rate, rounded_size
 
-BARE_SECONDS, VERIFIED_SECONDS = 0.25, 2.0
-BARE_SIZES = {"cuda": (64 * MiB, 256 * MiB), "host": (MiB, 8 * MiB)}
+BARE_SECONDS, VERIFIED_SECONDS = 0.2, 2.0
+BARE_SIZES = {"cuda": (256 * MiB, GiB), "host": (MiB, 8 * MiB, 56 * MiB)}  # The slots on the host have 56 MiB in all.
 IN_FLIGHT = 4
 LINK_GOAL, SHARED_GOAL = 0.9, 0.6  # where the link is the limit, and where the copy and the check share one memory
-# The timed calls and the checked calls in one cycle of nccl-tests: its defaults, and the most checking that it allows.
+# The timed calls and the checked calls in one cycle of nccl-tests: its defaults, and settings that check most calls.
 NCCL_TESTS_SETTINGS = (20, 1), (1, 20)
 
 
@@ -65,14 +65,13 @@ def bare_rate(runner, size):
 
 
 @only_tests("test_rate")
-@pytest.mark.gpu_ranks(2)
 class _Rates:
     goal = SHARED_GOAL
     bare_sizes = None
 
     def test_rate(self, suite_runner, memory, request):
         engine, work = suite_runner
-        bare, size = max((bare_rate(suite_runner, size), size) for size in self.bare_sizes or BARE_SIZES[memory])
+        bare = [(bare_rate(suite_runner, size), size) for size in self.bare_sizes or BARE_SIZES[memory]]
         engine.group._soak_seconds, started = lambda: VERIFIED_SECONDS, time.perf_counter()
         engine.sustain(work)
         verified = ledger.current.bytes_verified / (time.perf_counter() - started)
@@ -80,15 +79,24 @@ class _Rates:
         name = f"{type(self).__name__.removeprefix('Test')} {request.node.callspec.id}"
         if engine.group.rank == 0:
             with open("rates.jsonl", "a") as file:
-                print(json.dumps([name, verified, largest, bare, size, self.goal]), file=file)
+                print(json.dumps([name, verified, largest, bare, self.goal]), file=file)
 
 
-class TestNccl(_Rates, NcclSuite):
+class _AllReduce(_Rates):
     operations, dtypes = ("all_reduce",), ("float32",)
+
+    def pytest_generate_tests(self, metafunc):
+        metafunc.parametrize(("operation", "dtype"), [("all_reduce", "float32")], ids=["all_reduce"])
+
+
+@pytest.mark.gpu_ranks(2)
+class TestNccl(_AllReduce, NcclSuite):
+    pass
 
 
 class TestNcclMessages(_Rates, TransportSuite):
     memory, operations, ordered = "cuda", ("send",), True
+    bare_sizes = (64 * MiB,)
 
     @pytest.fixture
     def transport(self, nccl_comm):
@@ -96,16 +104,16 @@ class TestNcclMessages(_Rates, TransportSuite):
 
 
 @pytest.mark.gpu_ranks(2, env=SOCKETS)
-class TestNcclSockets(TestNccl):
-    goal, bare_sizes = LINK_GOAL, (16 * MiB,)
+class TestNcclSockets(_AllReduce, NcclSuite):
+    goal, bare_sizes = LINK_GOAL, (8 * MiB, 64 * MiB)
 
 
 class TestNvshmem(_Rates, TransportSuite):
-    memory, operations, sizes = "cuda", ("put", "get"), test_nvshmem_transport.TestOnStream.sizes
+    memory, operations = "cuda", ("put", "get")
 
     @pytest.fixture
     def transport(self, nvshmem_team):
-        return test_nvshmem_transport.NvshmemAdapter(nvshmem_team)
+        return NvshmemAdapter(nvshmem_team)
 
 
 class _Ucx(_Rates, TransportSuite):
@@ -117,7 +125,13 @@ class _Ucx(_Rates, TransportSuite):
 
 
 class TestUcxCuda(_Ucx):
-    memory, operations = "cuda", ("send", "put", "get")
+    memory, operations = "cuda", ("send", "put")
+
+
+class TestUcxCudaStaged(_Ucx):
+    """UCX stages a get of CUDA memory through the host."""
+
+    memory, operations, goal, bare_sizes = "cuda", ("get",), LINK_GOAL, (4 * MiB,)
 
 
 class TestUcxHost(_Ucx):
@@ -126,32 +140,26 @@ class TestUcxHost(_Ucx):
 
 @pytest.mark.gpu_ranks(2, env={"UCX_TLS": "tcp,cuda_copy"})
 class TestUcxCudaOverTcp(_Ucx):
-    memory, goal, bare_sizes = "cuda", LINK_GOAL, (8 * MiB,)
+    memory, goal, bare_sizes = "cuda", LINK_GOAL, (4 * MiB,)
 
 
 class TestMpiHostMessages(_Rates, UsesMpi, TransportSuite):
     operations, ordered = ("send",), True
 
 
-class TestMpiHost(_Rates, UsesMpi, CollectiveSuite):
-    operations = ("all_reduce",)
+@pytest.mark.gpu_ranks(2)
+class TestMpiHost(_AllReduce, UsesMpi, CollectiveSuite):
+    pass
 
 
-def _for_each_operation(self, metafunc):
-    metafunc.parametrize(("operation", "dtype"), [("all_reduce", "float32")], ids=["all_reduce"])
-
-
-TestNccl.pytest_generate_tests = TestMpiHost.pytest_generate_tests = _for_each_operation
-
-
-def show_nccl_tests(program, size):
+def show_nccl_tests(program, size=256 * MiB):
     """Print what nccl-tests verifies. Its start-up and its first cycle are not timed."""
     # As for the tests above, both ranks use GPU 0 if there is no other.
     shared = {"NCCL_TESTS_DEVICE": "0", "NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
     is_shared = len(subprocess.check_output(["nvidia-smi", "-L"]).splitlines()) == 1
     for timed, checked in NCCL_TESTS_SETTINGS:
         options = f"-n {timed} -c {checked}"
-        command = ["mpiexec", "-n", "2", program, *f"-b {size} -e {size} -N 3 {options}".split()]
+        command = ["mpiexec", "-n", "2", program, *f"-b {size} -e {size} -N 2 {options}".split()]
         variables = os.environ | (shared if is_shared else {})
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as run:
             lines = [(time.perf_counter(), line) for line in run.stdout]
@@ -172,12 +180,14 @@ def main(arguments):
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--gpucomm-level=full", *options]
         missed = subprocess.run(command, cwd=folder, stdout=sys.stderr, check=False).returncode
         rows = [json.loads(line) for line in Path(folder, "rates.jsonl").read_text().splitlines()]
-    for name, verified, largest, bare, size, goal in rows:
+    for name, verified, largest, bare_rates, goal in rows:
+        bare, _ = max(bare_rates)
         missed |= (is_short := verified < goal * bare)
-        figure = f"{verified / bare:4.0%} of {rate(bare)} bare; calls of {rounded_size(largest)}, {rounded_size(size)}"
-        print(f"{name:<30}{rate(verified):>12}  {figure}{'  MISSED' * is_short}", flush=True)
+        figure = f"{verified / bare:4.0%} of bare, in calls of {rounded_size(largest)}{', MISSED' * is_short}"
+        baselines = ", ".join(f"{rate(each)} at {rounded_size(at)}" for each, at in bare_rates)
+        print(f"{name:<30}{rate(verified):>12}  {figure}; bare: {baselines}", flush=True)
         if program and name == "Nccl all_reduce":
-            show_nccl_tests(program, size)
+            show_nccl_tests(program)
     return bool(missed)
 
 

@@ -29,7 +29,8 @@ class CallMemory:
         self._kept: list[Buffer] = []  # The library or a peer may still use a buffer that the engine has replaced.
 
     def free_memory(self) -> int:
-        return self.place.free_memory()
+        limits = [self.place, self._adapter.target] if self._adapter.has("free_memory") else [self.place]
+        return min(each.free_memory() for each in limits)
 
     def free_all(self) -> None:
         """Free the buffers that did not come from the adapter. Host memory goes once nothing else refers to it."""

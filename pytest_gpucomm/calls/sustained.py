@@ -10,8 +10,10 @@ Several calls are in flight at once. When the oldest call is done, the host star
 background check of the finished call. The host reads the result of that check only just before the destination slot is
 used again. So the link does not wait for a check, and a damaged slot is diagnosed before it is overwritten.
 
-All ranks must stop after the same call. So they work in bursts, and after each burst they derive the size and the
-number of the next burst's calls from the slowest rank's time.
+All ranks must stop after the same call. So they work in bursts, and after each burst they derive the length of the next
+burst from the slowest rank's time. Large calls hide the time that Python, or a switch between processes on one GPU,
+adds to each call. But the library's speed is unknown at first. So the first calls are small, and the size then grows as
+far as the remaining time allows.
 """
 
 import math
@@ -42,7 +44,7 @@ from pytest_gpucomm.payload.diagnosis import guard_findings, late
 from pytest_gpucomm.payload.reduction import result_terms
 from pytest_gpucomm.payload.scanner import Scanner, Tally
 from pytest_gpucomm.payload.sweep import Shape
-from pytest_gpucomm.units import KiB, MiB, parse_size
+from pytest_gpucomm.units import GiB, KiB, MiB, parse_size
 
 SECONDS = {"quick": 0.1, "standard": 0.3, "full": 1.0}  # for one test, outside a soak
 SLOTS = 7  # A library that lags by this many calls goes unnoticed, so it is not a likely length of a queue.
@@ -52,11 +54,9 @@ MOST_SLOTS = 17
 SLOT_GAP = 4 * KiB  # between two slots, for their guards
 
 _SPARE_SLOTS = 2  # These destination slots are being checked, and so have no call in flight.
-_FIRST_SIZE = 256 * KiB
-_LARGEST_ON_HOST = 8 * MiB  # NumPy takes too long to fill larger slots.
-# The size grows until a call lasts this long, so that the time which Python adds to each call does not count. A short
-# test aims at shorter calls, since it has less time to fill its slots.
-_CALL_SECONDS, _FEWEST_CALLS = 0.02, 200
+_FIRST_ON_HOST, _LARGEST_ON_HOST = 256 * KiB, 8 * MiB  # NumPy takes too long to fill larger slots.
+_FIRST_ON_GPU, _LARGEST_IN_SOAK = 4 * MiB, GiB
+_GROWTH_SHARE = 0.25  # of the remaining time, which filling larger slots and their first burst may take
 _BURST_SECONDS = 0.5
 
 
@@ -74,7 +74,7 @@ class SustainedEngine(CallEngine):
         """
         __tracebackhide__ = True
         seconds = SECONDS[work.level] if self.group.soak_seconds is None else self.group.soak_seconds
-        deadline, call_seconds = time.monotonic() + seconds, min(_CALL_SECONDS, seconds / _FEWEST_CALLS)
+        deadline = time.monotonic() + seconds
         batches = self._set_up_slots(work)
         is_ordered = work.operation.caller != "sender" or work.operation.is_put or work.promises.ordered
         damage: list[Corruption] = []
@@ -83,14 +83,14 @@ class SustainedEngine(CallEngine):
                 ring = _Ring(self, batches[0], SLOTS, self._round, is_ordered)
                 self._round += SLOTS
                 with ring.registered():
-                    batches = self._run_bursts(ring, batches, deadline, call_seconds)
+                    batches = self._run_bursts(ring, batches, deadline)
                 damage += ring.damage
         self.group.barrier(self.progress)  # Every rank has now ended its registrations.
         if damage:
             stand_for(damage[0], damage)
             raise damage[0]
 
-    def _run_bursts(self, ring: "_Ring", batches: list[Batch], deadline: float, call_seconds: float) -> list[Batch]:
+    def _run_bursts(self, ring: "_Ring", batches: list[Batch], deadline: float) -> list[Batch]:
         """Repeat the first of the batches until the deadline, or until a larger batch is better. Collective.
 
         Return the batches from that larger batch on, or no batch at the deadline.
@@ -98,15 +98,18 @@ class SustainedEngine(CallEngine):
         __tracebackhide__ = True
         count, is_timed = SLOTS, False  # In the first burst, the library may connect and register memory.
         while True:
-            own = ring.run(count, is_timed=is_timed).seconds / count, deadline - time.monotonic()
-            if not is_timed and not all(self.group.allgather(ring.has_kept_inputs(), self.progress)):
+            duration = ring.run(count, is_timed=is_timed).seconds / count
+            own = duration, ring.seconds_to_fill, time.monotonic() - deadline, not (is_timed or ring.has_kept_inputs())
+            everyones = self.group.allgather(own, self.progress)
+            duration, seconds_to_fill, overdue, has_lost_inputs = map(max, zip(*everyones, strict=True))
+            if has_lost_inputs:
                 raise Unavailable("needs a collective that leaves its input unchanged, found that the input changed")
-            durations, times_left = zip(*self.group.allgather(own, self.progress), strict=True)
-            duration, time_left = max(durations), min(times_left)
+            time_left = -overdue
             if is_timed and time_left < SLOTS * duration:
                 return []
-            fitting = sum(batch.size * duration <= ring.batch.size * call_seconds for batch in batches)
-            if fitting > 1 and time_left > 0:
+            # At worst, the time to fill the slots and the time of a call both grow in proportion to the size.
+            factor = _GROWTH_SHARE * time_left / (seconds_to_fill + SLOTS * duration)
+            if (fitting := sum(batch.size <= factor * ring.batch.size for batch in batches)) > 1:
                 return batches[fitting - 1 :]
             count, is_timed = max(SLOTS, math.ceil(min(time_left, _BURST_SECONDS) / duration)), True
 
@@ -114,24 +117,29 @@ class SustainedEngine(CallEngine):
         """Allocate the slots, and return the calls to repeat at each size that fits, smallest first. Collective."""
         if not (exact := [turn for turn, op in enumerate(work.ops) if op != "avg" or not work.operation.reduces]):
             raise Unavailable("needs an op whose result is exact, found only avg")
-        largest = max(map(parse_size, work.sizes), default=_FIRST_SIZE)
-        if self.adapter.has("alloc"):  # The adapter may have a fixed pool, with room only for the suite's sizes.
-            largest = max(largest // (SLOTS + 1), 1)
-        if not all(isinstance(place, Gpu) and not place.driver.simulated for place in self._places):
-            largest = min(largest, _LARGEST_ON_HOST)
-        wanted = [min(_FIRST_SIZE, largest) << shift for shift in range(max(largest // _FIRST_SIZE, 1).bit_length())]
         ring = [(rank, (rank + 1) % work.ranks) for rank in range(work.ranks)]
         groups = ring if work.operation.is_transfer else [tuple(range(work.ranks))]
         batches = [
             Batch(tuple(work.call(Shape(size), exact[0], ranks=ranks) for ranks in groups), description="at full speed")
-            for size in sorted(set(map(work.allowed_size, wanted)))
+            for size in sorted(set(map(work.allowed_size, self._wanted_sizes(work))))
         ]
-        needs = [(batch.size, SLOTS * _stride(batch)) for batch in batches]
-        room = self.sweep.measure_room(self._memories, needs)
+        room = self.sweep.measure_room(self._memories, [(batches[0].size, SLOTS * _stride(batches[0]))])
         batches = [batch for batch in batches if SLOTS * _stride(batch) <= room]
         self.allocate(SLOTS * _stride(batches[-1]))
         self._checker.homes = self.group.allgather(self.src.home, self.progress)
         return batches
+
+    def _wanted_sizes(self, work: Workload[Any]) -> list[int]:
+        """Return the sizes that the calls may grow through. Each is twice the size before it."""
+        largest = of_suite = max(map(parse_size, work.sizes), default=1)
+        if all(isinstance(place, Gpu) and not place.driver.simulated for place in self._places):
+            first, largest = _FIRST_ON_GPU, largest if self.group.soak_seconds is None else _LARGEST_IN_SOAK
+        else:
+            first, largest = _FIRST_ON_HOST, min(largest, _LARGEST_ON_HOST)
+        # Such an adapter may have a fixed pool, with room only for the suite's sizes.
+        if self.adapter.has("alloc") and not self.adapter.has("free_memory"):
+            largest = min(largest, max(of_suite // (SLOTS + 1), 1))
+        return [min(first, largest) << shift for shift in range(max(largest // first, 1).bit_length())]
 
     def keep_exchanging(self, peer: int, size: int, count: int, round: int) -> tuple[Load, list[Corruption]]:
         """Make `count` exchanges of `size` bytes each way with one rank, which must make the same call.
@@ -196,12 +204,13 @@ class _Ring:
 
     Attributes:
         damage: The first failed checks.
+        seconds_to_fill: How long it took to prepare the slots.
     """
 
     def __init__(
         self, engine: SustainedEngine, batch: Batch, sources: int, round: int, is_ordered: bool = True
     ) -> None:
-        slots = sources - 1  # for destinations
+        started, slots = time.perf_counter(), sources - 1
         self.batch, self.damage = batch, list[Corruption]()
         self._engine, self._round, self._is_ordered = engine, round, is_ordered
         self._sources, self._slots = sources, slots
@@ -224,6 +233,7 @@ class _Ring:
         else:
             self._checks = HostChecks([part for parts in outputs for part in parts])
         self._events = [engine.group.device.event() for _ in range(slots)] if engine._stream else []
+        self.seconds_to_fill = time.perf_counter() - started
 
     @contextmanager
     def registered(self) -> Iterator[None]:

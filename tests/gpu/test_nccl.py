@@ -38,10 +38,15 @@ def test_a_sum_takes_its_dtype_from_a_cupy_array(nccl_comm, gpu_payloads):
         nccl_comm.all_reduce(array[::2], array[::2])
 
 
-# Only NCCL's socket transport compares a message's size with the receive's (net_socket.cc). The InfiniBand transport
-# cuts the message short. Over P2P and shared memory, each kernel knows only its own size (device/sendrecv.h).
 @pytest.mark.gpu_ranks(2, env=SOCKETS)
 def test_a_truncated_receive_raises_and_ends_its_kernel(nccl_comm):
+    """Only the socket transport compares a message with the size that was posted for it (net_socket.cc).
+
+    Before 2.29.2, NCCL posts the size of the receive. Since then it posts a whole slot of its own buffer (net.cc), into
+    which the message fits. The InfiniBand transport cuts a message short, and P2P and shared memory send no size.
+    """
+    if nccl_comm.version >= (2, 29, 2):
+        pytest.skip("this NCCL does not notice it")
     buffer = nccl_comm.device.alloc(4096)
     if nccl_comm.rank == 0:
         nccl_comm.native.send(buffer.ptr, 4096, 1, 1, 0)
@@ -51,7 +56,20 @@ def test_a_truncated_receive_raises_and_ends_its_kernel(nccl_comm):
     nccl_comm.device.synchronize()
 
 
-@pytest.mark.gpu_ranks(2, env=SOCKETS)  # the same processes as the test above
+@pytest.mark.gpu_ranks(2, env=SOCKETS)
+def test_a_closed_connection_raises_and_ends_the_kernel(nccl_comm, gpu_group):
+    buffer = nccl_comm.device.alloc(4096)
+    (nccl_comm.recv if nccl_comm.rank else nccl_comm.send)(buffer, 1 - nccl_comm.rank)  # The ranks connect.
+    gpu_group.barrier()
+    if nccl_comm.rank == 0:
+        nccl_comm._nccl.abort()
+    else:
+        with pytest.raises(RuntimeError, match="REMOTE_ERROR"):
+            nccl_comm.recv(buffer, 0)
+    nccl_comm.device.synchronize()
+
+
+@pytest.mark.gpu_ranks(2, env=SOCKETS)  # the same processes as the tests above
 def test_the_next_test_gets_a_working_communicator(nccl_comm, gpu_payloads):
     buffer, terms = nccl_comm.device.alloc(4096), gpu_payloads.reduction("int32")
     terms.fill(buffer)

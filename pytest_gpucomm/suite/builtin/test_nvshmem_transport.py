@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_gpucomm import Buffer, Payloads, Stream, Sweep, Team, TransportSuite
+from pytest_gpucomm import Buffer, Stream, Sweep, Team, TransportSuite
 from pytest_gpucomm.suite.selection import at_levels, only_tests
 
 HeapPosition = tuple[int, int]  # the number of a symmetric allocation, and an offset in it
@@ -18,6 +18,9 @@ class NvshmemAdapter:
     def alloc(self, nbytes: int) -> Buffer:
         self._allocations.append(buffer := self._team.alloc(nbytes))
         return buffer
+
+    def free_memory(self) -> int:
+        return self._team.free_memory()
 
     def register(self, buf: Buffer) -> HeapPosition:
         """Return the buffer's position in the symmetric heap.
@@ -55,10 +58,6 @@ class TestOnStream(TransportSuite):
     """Puts and gets are ordered on their stream, do not modify their source, and stay correct over a long run."""
 
     memory, operations = "cuda", ("put", "get")
-
-    def sizes(self, payloads: Payloads) -> list[int]:
-        """Return the room that `test_sustained` may take in the symmetric heap. No other test here uses the sizes."""
-        return [8 * max(payloads.sizes())]
 
     @pytest.fixture
     def transport(self, nvshmem_team: Team, gpu_sweep: Sweep) -> NvshmemAdapter:
