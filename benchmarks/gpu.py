@@ -133,7 +133,9 @@ def values(size=GiB):
             terms.fill(term, rank=rank)
             total += addend
         check, digest = best(partial(terms.check, result), 10), best(partial(terms.digest, result), 10)
-        figures = f"fill {rate(size / fill)}, check {rate(size / check)}, digest {rate(size / digest)}"
+        # A check that read every rank's input from memory, and the result, would need this bandwidth to keep up.
+        checked = f"{rate(size / check)} ({rate((ranks + 1) * size / check)} with the inputs)"
+        figures = f"fill {rate(size / fill)}, check {checked}, digest {rate(size / digest)}"
         show(size, f"{dtype} sum of {ranks}", figures)
 
 

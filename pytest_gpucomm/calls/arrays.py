@@ -38,8 +38,11 @@ class Arrays:
         if not stream or not stream.native or stream.gpu.driver.simulated or self._name == "numpy":
             return nullcontext()
         cuda = self._library.cuda
-        external = cuda.ExternalStream(stream.native)
-        return cuda.stream(external) if self._name == "torch" else external  # type: ignore[no-any-return]
+        if self._name == "torch":
+            return cuda.stream(cuda.ExternalStream(stream.native))  # type: ignore[no-any-return]
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14 has deprecated `ExternalStream`.
+            return cuda.Stream.from_external(stream)  # type: ignore[no-any-return]
+        return cuda.ExternalStream(stream.native)  # type: ignore[no-any-return]
 
     @contextmanager
     def laid_out(self, layout: ArrayLayout, calls: Sequence[LocalCall]) -> Iterator[None]:

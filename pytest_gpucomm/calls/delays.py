@@ -25,7 +25,8 @@ _STOP, _OTHERS_START, _CONTINUE, _RELEASE_CORES = 0.001, 0.005, 0.008, 0.04
 class Late:
     """A delay in which `rank` sleeps before it starts the call at position `before` of the batch.
 
-    If `before` is `AFTER_LAST_CALL`, the rank sleeps after starting all its calls and before waiting for them.
+    In stream order, a rank that is late for the first call also queues that call's inputs late. If `before` is
+    `AFTER_LAST_CALL`, the rank sleeps after starting all its calls and before waiting for them.
     """
 
     rank: int
@@ -101,7 +102,7 @@ def delayed(
         if position == AFTER_LAST_CALL:
             for action in after_last_call:
                 action()
-        if delays and Late(group.rank, position) in delays:
+        if position and delays and Late(group.rank, position) in delays:
             time.sleep(DELAY)
 
     with ExitStack() as stack:
@@ -116,6 +117,8 @@ def delayed(
             gate.close()
             gate.gpus[0].delay(DELAY, gate.streams[0])
             after_last_call.append(gate.open)
+        if Late(group.rank) in delays:
+            time.sleep(DELAY)
         yield pause
 
 

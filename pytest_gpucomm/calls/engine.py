@@ -14,14 +14,13 @@ copies are checked after the whole batch.
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 from pytest_gpucomm.calls.adapter import Adapter, as_cuda_stream, wait_for
 from pytest_gpucomm.calls.checks import Checker, damaged_bystanders, has_begun_to_arrive
-from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Late, StreamGate, delayed
+from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, StreamGate, delayed
 from pytest_gpucomm.calls.memory import CallMemory, ResultCopies
 from pytest_gpucomm.calls.model import Batch, Call, LocalCall, Site
 from pytest_gpucomm.calls.peeking import Peek, peeking
@@ -36,6 +35,7 @@ from pytest_gpucomm.transports.group import Group
 
 _USABLE_TIME = 0.75  # the share of a test's deadline after which no optional batch starts
 _BYSTANDERS = 16
+_DEFAULT_STREAM = 0
 
 
 class CallEngine:
@@ -172,8 +172,11 @@ class CallEngine:
             pause(AFTER_LAST_CALL)
             self._wait(handles)
         if batch.overwrite:
+            # A transfer that is reported done may still be running on the library's own stream. Waiting for the whole
+            # GPU would hide that, so the overwrite only follows the work on the default stream.
+            is_on_stream = batch.calls[0].operation.is_transfer and self.src.home is not None
             for local in calls:
-                local.overwrite_inputs()
+                local.overwrite_inputs(_DEFAULT_STREAM if is_on_stream else None)
 
     def _call_in_stream_order(
         self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], copies: ResultCopies
@@ -181,7 +184,10 @@ class CallEngine:
         __tracebackhide__ = True
         waves = [[local] for local in calls] if batch.shares_buffers else [calls]
         for number, wave in enumerate(waves):
-            handles = self._start(batch, wave, pause, first=number, prepare=True)
+            for local in wave:
+                if not local.is_exposed:
+                    local.prepare(self._stream)
+            handles = self._start(batch, wave, pause, first=number)
             if wave is waves[-1]:
                 pause(AFTER_LAST_CALL)
             wait_for(self._other_than_stream(handles), self.progress)
@@ -193,41 +199,27 @@ class CallEngine:
         self._wait([])
         copies.recycle()
 
-    def _start(
-        self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], first: int = 0, prepare: bool = False
-    ) -> list[Any]:
-        """Start the calls, or their graph, and return the handles. `first` is the first call's position.
-
-        With `prepare`, this method also queues the kernels that prepare the buffers. It queues them ahead for all calls
-        up to the rank's next sleep, so that those calls are back to back and a late rank's inputs are late too.
-        """
-        sleeps = [n for n in range(1, len(calls)) if batch.delays and Late(self.group.rank, first + n) in batch.delays]
+    def _start(self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], first: int = 0) -> list[Any]:
+        """Start the calls, or their graph, and return the handles. `first` is the first call's position."""
+        if batch.graph:
+            self._graphs[batch.calls].launch()
+            return []
         handles = []
-        for start, stop in pairwise([0, *sleeps, len(calls)]):
-            pause(first + start)
-            for local in calls[start:stop] if prepare else ():
-                if not local.is_exposed:
-                    local.prepare(self._stream)
-            if batch.graph:
-                self._graphs[batch.calls].launch()
-            else:
-                handles += [self._start_one(batch, local) for local in calls[start:stop]]
+        for position, local in enumerate(calls, first):
+            pause(position)
+            with self._temporary_inputs(local) if batch.drops_inputs else nullcontext():
+                handles.append(self.adapter.start(local))
         return handles
 
-    def _start_one(self, batch: Batch, local: LocalCall) -> Any:
-        # Memory that the library allocates or registers is not for the caller to replace with a temporary array.
-        # On the simulator, arrays are in host memory, so no stream orders their allocation.
-        adapter = self.adapter
-        if (
-            not batch.drops_inputs
-            or adapter.has("alloc")
-            or adapter.has("register")
-            or self.group.device.driver.simulated
-        ):
-            return adapter.start(local)
-        assert adapter.arrays
-        with adapter.arrays.temporary_inputs(local):
-            return adapter.start(local)
+    def _temporary_inputs(self, local: LocalCall) -> AbstractContextManager[None]:
+        """Give the call temporary arrays as inputs, unless the library allocates or registers its own memory.
+
+        On the simulator, arrays are in host memory, where no stream orders the reuse of memory.
+        """
+        arrays, has = self.adapter.arrays, self.adapter.has
+        if not arrays or has("alloc") or has("register") or self.group.device.driver.simulated:
+            return nullcontext()
+        return arrays.temporary_inputs(local)
 
     def _wait(self, handles: Sequence[Any]) -> None:
         """Wait on the host for the handles, and for the adapter's stream."""

@@ -205,26 +205,25 @@ __device__ void with_format(const Values& values, Use use) {
   else use(Format<8, 0>());
 }
 
-__device__ bool is_inside(u64 start, u64 nbytes) { return (long long)start >= 0 & start + 8 <= nbytes; }
-
-// Calls `visit(word, start, bytes)` for each of this thread's words. `start` is the word's offset in the buffer, which
-// for the first word may be negative. `bytes` is 0, or with LOADS the word's content, with zeros outside the buffer.
+// Calls `visit(word, start, is_whole, bytes)` for each of this thread's words. `start` is the word's offset in the
+// buffer, which for the first word may be negative. `is_whole` says that the word is aligned and inside the buffer.
+// `bytes` is 0, or with LOADS the word's content, with zeros outside the buffer.
 template <bool LOADS, class Visit>
 __device__ void for_each_word(const u8* buffer, u64 nbytes, u64 offset, const Values& values, Visit visit) {
 #pragma unroll
   for (int k = 0; k < 16; k++) specials[k] = values.specials[k];
   __syncthreads();
-  bool is_aligned = ((u64)buffer - offset) % 8 == 0;
+  u64 whole_limit = ((u64)buffer - offset) % 8 == 0 & nbytes >= 8 ? nbytes - 7 : 0;  // A negative start is above it.
   u64 stride = gridDim.x * blockDim.x, index = offset / 8 + blockIdx.x * blockDim.x + threadIdx.x;
   for (u64 start = index * 8 - offset; (long long)start < (long long)nbytes; index += stride, start += 8 * stride) {
     u64 bytes = 0;
-    if (LOADS && is_aligned && is_inside(start, nbytes)) {
+    if (LOADS && start < whole_limit) {
       bytes = *(const u64*)(buffer + start);
     } else if (LOADS) {
 #pragma unroll 1
       for (int k = 0; k < 8; k++) bytes |= start + k < nbytes ? (u64)buffer[start + k] << 8 * k : 0;
     }
-    visit(Word(values, index), start, bytes);
+    visit(Word(values, index), start, start < whole_limit, bytes);
   }
 }
 
@@ -241,9 +240,9 @@ __device__ void write_row(u64* output, u64 sum, u64 wrong = 0, u64 first = 0, u6
 }
 
 extern "C" __global__ void fill_values(u8* buffer, u64 nbytes, u64 offset, u64 rank, Values values) {
-  for_each_word<false>(buffer, nbytes, offset, values, [&](const Word& word, u64 start, u64) {
+  for_each_word<false>(buffer, nbytes, offset, values, [&](const Word& word, u64 start, bool is_whole, u64) {
     u64 terms = word.terms(rank, !values.mantissa && values.op == SUM);
-    if (is_inside(start, nbytes) && ((u64)buffer + start) % 8 == 0) {
+    if (is_whole) {
       *(u64*)(buffer + start) = terms;
       return;
     }
@@ -258,10 +257,10 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 check_values(u64* output, const u8* buffer, u64 nbytes, u64 offset, Values values) {
   u64 compared = 0, wrong = 0, first = ~0ull, stop = 0;
   with_format(values, [&](auto format) {
-    for_each_word<true>(buffer, nbytes, offset, values, [&](const Word& word, u64 start, u64 found) {
+    for_each_word<true>(buffer, nbytes, offset, values, [&](const Word& word, u64 start, bool is_whole, u64 found) {
       constexpr int SIZE = 8 / decltype(format)::LANES;
       unsigned lanes = format.wrong_lanes(word, found);
-      if (!lanes & is_inside(start, nbytes)) {
+      if (!lanes & is_whole) {
         compared += 8;
         return;
       }
@@ -280,7 +279,7 @@ check_values(u64* output, const u8* buffer, u64 nbytes, u64 offset, Values value
 extern "C" __global__ void digest_values(u64* output, const u8* buffer, u64 nbytes, Values values) {
   u64 digest = 0;
   with_format(values, [&](auto format) {
-    for_each_word<true>(buffer, nbytes, 0, values, [&](const Word& word, u64, u64 found) {
+    for_each_word<true>(buffer, nbytes, 0, values, [&](const Word& word, u64, bool, u64 found) {
       u64 bits = format.canonical(found);
       digest += (bits ^ bits >> 32) * (word.random(0) | 1);
     });

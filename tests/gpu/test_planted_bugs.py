@@ -12,15 +12,15 @@ pytestmark = pytest.mark.gpu_requires("hardware", "torch", "ipc")
 CAUGHT = {
     "quick": {
         "TestAllReduce::test_stream_order[2ranks-all_reduce-float32-default_stream]": "in stream order",
-        "TestAllReduce::test_stream_order[2ranks-all_reduce-float32-no_wait_for_caller]": "in stream order",
+        "TestAllReduce::test_stream_order[2ranks-all_reduce-float32-no_wait_for_caller]": "held up",
         "TestAllReduce::test_stream_order[2ranks-all_reduce-float32-caller_does_not_wait]": "in stream order",
         "TestZeroCopyAllReduce::test_stream_order[all_reduce-float32-no_end_barrier]": "in stream order",
         "TestAllReduce::test_lifetimes[2ranks-all_reduce-float32-no_record_stream]": "record_stream",
         "TestAllReduce::test_graph[2ranks-all_reduce-float32-freed_workspace]": "a workspace that the library freed",
         "TestAllReduce::test_values[3ranks-all_reduce-bfloat16-bfloat16_accumulator]": "summed in bfloat16",
         "TestAllReduce::test_values[3ranks-all_reduce-float32-order_by_rank]": "other bits than rank 0",
-        "TestAllReduce::test_values[2ranks-all_reduce-float32-clamped]": "clamped",
-        "TestAllReduce::test_layouts[2ranks-all_reduce-float32-strided_as_contiguous]": "",
+        "TestAllReduce::test_values[2ranks-all_reduce-float32-clamped]": "NaN or infinity became a finite number",
+        "TestAllReduce::test_layouts[2ranks-all_reduce-float32-strided_as_contiguous]": "on every other element",
         "TestAllReduce::test_long_run[2ranks-all_reduce-float32-8_bit_flag]": "of a long run",
         "TestZeroCopyAllReduce::test_long_run[all_reduce-float32-8_bit_flag]": "of a long run",
         "TestKvTransferOnStream::test_stream_order[put-done_before_copy]": "in stream order",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import cycle, product
 
 from pytest_gpucomm.calls.delays import Gated, Late, size_to_hold
 from pytest_gpucomm.calls.model import COLUMNS, Batch
@@ -18,7 +18,7 @@ FEW_SIZES = (200, 48 * KiB + 5, MiB + 3)
 # The offsets of `alignment`, in units. Every offset of the source meets every offset of the destination.
 _SKEWS = {"quick": (0, 1, 2), "standard": (0, 1, 2, 4, 8, 15), "full": tuple(range(16))}
 _LONG_RUN = {"quick": 320, "standard": 2112, "full": 66_048}
-_LONG_RUN_BATCH = 64
+_LONG_RUN_BATCHES = (64, 63, 1)  # These numbers of calls add up to 128.
 _CALLS_IN_A_ROW = 3
 _HUGE_SIZES = (2 * GiB + 4099, 4 * GiB + 4099)
 _LARGE_ON_STREAM = {"quick": (), "standard": (16 * MiB,), "full": (16 * MiB, 64 * MiB)}
@@ -66,15 +66,19 @@ def long_run(work: Workload[Promises]) -> Iterator[Batch]:
     """Make so many small calls that a library's 8-bit counters wrap, and at `full` its 16-bit counters.
 
     A wrapped counter lets a rank go on without its peer. That does harm only if the peer is behind, so a rank is late
-    at every 128th call, and at the call after it.
+    at every 128th call, and at the call after it. Each of those calls starts a batch. In the middle of a batch, a
+    sleep would not delay the rank's GPU, for which the host has already queued many calls.
     """
     (shape,) = work.shapes([64])
-    calls = tuple(work.call(shape, slot=slot) for slot in range(_LONG_RUN_BATCH))
-    for done in range(0, _LONG_RUN[work.level], _LONG_RUN_BATCH):
-        is_second_half = done % (2 * _LONG_RUN_BATCH) > 0
-        late = Late(calls[0].ranks[-1], before=_LONG_RUN_BATCH - 1 if is_second_half else 0)
-        description = f"among calls {done + 1:,} to {done + _LONG_RUN_BATCH:,} of a long run"
-        yield Batch(calls, (late,), optional=done >= _LONG_RUN["quick"], description=description)
+    calls = tuple(work.call(shape, slot=slot) for slot in range(max(_LONG_RUN_BATCHES)))
+    late, done = (Late(calls[0].ranks[-1]),), 0
+    for count in cycle(_LONG_RUN_BATCHES):
+        if done >= _LONG_RUN[work.level]:
+            return
+        description = f"among calls {done + 1:,} to {done + count:,} of a long run"
+        delays = late if done % 128 in (127, 0) else ()
+        yield Batch(calls[:count], delays, optional=done >= _LONG_RUN["quick"], description=description)
+        done += count
 
 
 def layouts(work: Workload[Promises]) -> Iterator[Batch]:

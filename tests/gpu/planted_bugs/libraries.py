@@ -122,8 +122,9 @@ class KvTransfer(Library):
         return self.handle(self.copy(pairs, peer)[self.bug != "done_before_copy"])
 
     def put_notify(self, local, remote, peer):
-        before, after = self.copy([(local, remote)], peer)
-        (before if self.bug == "notified_before_copy" else after).synchronize()
+        _, after = self.copy([(local, remote)], peer)
+        if self.bug != "notified_before_copy":
+            after.synchronize()
         os.eventfd_write(self.notifications[peer], 1)
         return self.handle(after)
 
