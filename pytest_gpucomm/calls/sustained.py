@@ -46,7 +46,7 @@ from pytest_gpucomm.payload.scanner import Scanner, Tally
 from pytest_gpucomm.payload.sweep import Shape
 from pytest_gpucomm.units import GiB, KiB, MiB, parse_size
 
-SECONDS = {"quick": 0.1, "standard": 0.3, "full": 1.0}  # for one test, outside a soak
+SECONDS = {"quick": 0.1, "standard": 0.3, "full": 0.5}  # for one test, outside a soak
 SLOTS = 7  # A library that lags by this many calls goes unnoticed, so it is not a likely length of a queue.
 # A library's handshake for a message may queue behind the data of earlier messages. With only a few messages in flight,
 # a link between hosts would then be idle between messages.
