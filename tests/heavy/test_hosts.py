@@ -108,12 +108,20 @@ def test_a_host_with_no_route_to_the_others_is_named_and_hides_no_other_pair(pro
 
 
 def test_mpi_makes_progress_while_a_rank_waits_for_the_others(project):
-    # With this provider, a rank's last message is sent only while that rank calls MPI.
+    # Over TCP, a large message moves only while its sender calls MPI.
     project.write("""
-        @pytest.mark.gpu_ranks(3, timeout=30)
-        @pytest.mark.parametrize("turn", range(5))
-        def test_it(mpi_world, turn):
-            assert mpi_world.size == 3
+        def start_sending():
+            from mpi4py.MPI import COMM_WORLD
+            buffer = bytearray(2**24)
+            return COMM_WORLD.Recv(buffer, 0) if COMM_WORLD.rank else COMM_WORLD.Isend(buffer, 1)
+
+        @pytest.fixture
+        def requests():
+            yield (requests := [start_sending()])
+            assert all(request is None or request.Wait() for request in requests)
+
+        @pytest.mark.gpu_ranks(2, timeout=30)
+        def test_it(requests, mpi_world):
+            requests.append(start_sending())
     """)
-    run = run_on_hosts(project, 2, "-x", MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="sockets", FI_SOCKETS_IFACE="eth0")
-    assert run.status == 0 and list(run.outcomes.values()) == ["passed"] * 5
+    assert run_on_hosts(project, 2, "").outcomes["test_it"] == "passed"

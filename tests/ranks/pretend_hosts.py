@@ -38,7 +38,7 @@ exec nsenter -t $(cat pid-of-$host) -n -u sh -c "$*"
 # UCX finds interfaces in /sys, which shows those of the network namespace in which it was mounted.
 # MPI connects every two ranks, so it uses libfabric on the network that all hosts share.
 _ON_RAIL = """export UCX_NET_DEVICES=rail$MPI_LOCALRANKID
-export MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=sockets FI_SOCKETS_IFACE=eth0
+export MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=eth0
 exec unshare -m sh -c 'mount -t sysfs sysfs /sys && exec "$@"' - "$@"
 """
 
