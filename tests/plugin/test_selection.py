@@ -101,3 +101,27 @@ def test_under_a_launcher_gpus_are_chosen_for_the_ranks_of_one_host(project):
 def test_a_test_on_every_pair_meets_every_bad_link(project):
     project.write(test_all="def test_all(gpu_pairs): pass")
     project.shell("pytest --gpucomm-sim=mixed-4 --gpucomm-known-bad='link=2-3: loose'").assert_outcomes(xfailed=1)
+
+
+def test_a_subclass_overrides_the_ranks_of_its_base_class(project):
+    project.write(
+        test_inherited="""
+        import pytest
+
+        @pytest.mark.gpu_ranks([2, 3])
+        class TestBase:
+            def test_it(self): pass
+
+        class TestInherits(TestBase): pass
+
+        @pytest.mark.gpu_ranks([4, 5])
+        class TestOverrides(TestBase):
+            @pytest.mark.gpu_ranks([6, 7])
+            def test_own(self): pass
+        """
+    )
+    assert sorted(test.partition("::")[2] for test in project.collect("pytest")) == [
+        *(f"{name}::test_it[{ranks}ranks]" for name in ("TestBase", "TestInherits") for ranks in (2, 3)),
+        *(f"TestOverrides::test_it[{ranks}ranks]" for ranks in (4, 5)),
+        *(f"TestOverrides::test_own[{ranks}ranks]" for ranks in (6, 7)),
+    ]

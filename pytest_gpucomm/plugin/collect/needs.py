@@ -11,7 +11,7 @@ import pytest
 from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.families import FAMILIES, FIXTURE_RECORDS, TORCHRUN, Fixture
 from pytest_gpucomm.machine.conditions import Condition, parse_conditions
-from pytest_gpucomm.plugin.collect.recognition import is_searched, our_fixtures
+from pytest_gpucomm.plugin.collect.recognition import closest_marker, is_searched, our_fixtures
 from pytest_gpucomm.plugin.settings import MAX_TIMEOUT
 from pytest_gpucomm.ranks.job import MAX_RANKS
 from pytest_gpucomm.ranks.placement import Placement
@@ -61,7 +61,7 @@ class Needs:
         self.rules = Rules.of(item)
         self.params: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
         self.conditions = [each for mark in item.iter_markers("gpu_requires") for each in _call(_gpu_requires, mark)]
-        marker = item.get_closest_marker("gpu_ranks")
+        marker = closest_marker(item, "gpu_ranks")
         default = max((fixture.ranks for fixture in self.fixtures.values()), default=0) or int(is_searched(item))
         self.ranks = _call(_gpu_ranks, marker) if marker else Ranks(list(self.rules.default_ranks) or default)
         self.ranks.env.update(variable for fixture in self.fixtures.values() for variable in fixture.env)
@@ -231,7 +231,7 @@ def _ucx_options(
 
 
 def ucx_options(item: pytest.Item) -> UcxOptions:
-    marker = item.get_closest_marker("ucx_options")
+    marker = closest_marker(item, "ucx_options")
     return _call(_ucx_options, marker) if marker else _ucx_options()
 
 

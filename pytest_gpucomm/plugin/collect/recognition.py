@@ -35,9 +35,18 @@ def is_searched(item: pytest.Item) -> bool:
     """Return whether the test is to be searched for races. Its closest marker overrides the option."""
     if not isinstance(item, pytest.Function):
         return False
-    if mark := item.get_closest_marker("gpu_races"):
+    if mark := closest_marker(item, "gpu_races"):
         return not any(value is False for value in (*mark.args, *mark.kwargs.values()))
     return settings(item.config).races
+
+
+def closest_marker(item: pytest.Item, name: str) -> pytest.Mark | None:
+    """Return the marker that is closest to the test. A subclass's marker overrides the marker of its base class.
+
+    pytest's `get_closest_marker` would return the base class's marker, because a class lists inherited markers first.
+    """
+    node, mark = next(item.iter_markers_with_node(name), (None, None))
+    return [each for each in node.own_markers if each.name == name][-1] if isinstance(node, pytest.Class) else mark
 
 
 def our_fixtures(item: pytest.Item) -> Iterator[str]:
