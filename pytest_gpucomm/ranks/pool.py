@@ -171,9 +171,13 @@ class Pool:
         A host that never connected has the name that the launcher knows it by, or an empty name.
         """
         arrived = self.connections.processes
-        listed = dict(enumerate(self._expected))
         numbers = range(self.connections.distribution.processes)
-        return [arrived[number].hostname if number in arrived else listed.get(number, "") for number in numbers]
+        missing = [number for number in numbers if number not in arrived]
+        connected = {process.hostname.partition(".")[0] for process in arrived.values()}
+        unseen = [host for host in self._expected[: len(numbers)] if host.partition(".")[0] not in connected]
+        # Slurm and Open MPI may reorder their list, so positions in it count only if its names are not the hosts' own.
+        names = dict(zip(missing, unseen, strict=True) if len(unseen) == len(missing) else enumerate(self._expected))
+        return [arrived[number].hostname if number in arrived else names.get(number, "") for number in numbers]
 
     def absent_hosts(self, late: Collection[int]) -> list[str]:
         """Return the hosts that no process has connected from, and the hosts of the `late` ranks."""
