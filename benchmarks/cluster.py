@@ -91,7 +91,7 @@ def plan(hosts: int) -> None:
     subprocess.run([sys.executable, __file__, "--plan", str(hosts)], check=True)
     names = host_names(hosts) * GPUS
     processes = {number: Process(len(names), name, name) for number, name in enumerate(names)}
-    distribution = Distribution(len(names), Counter(names), set(names), len(names))
+    distribution = Distribution(len(names), Counter(names))
     arrivals = (dict(islice(processes.items(), count + 1)) for count in processes)
     choosing = seconds(lambda: [distribution.choose(arrived) for arrived in arrivals])
     pairing = seconds(lambda: pairings(names, local_ranks(names), every_pair=False))

@@ -156,6 +156,7 @@ class RankRecord(Struct, kw_only=True, omit_defaults=True):
     """The host and GPUs of one rank under a launcher, and what the rank verified. GPU numbers are the host's own."""
 
     host: str
+    rail: int = 0  # Ranks of different hosts exchange messages in pairs only if they are on the same rail.
     gpus: list[int] = []
     nic: str = ""  # the NIC that carried the rank's messages to other hosts, such as "mlx5_0:1"
     bytes_verified: int = 0

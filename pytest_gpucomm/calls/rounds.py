@@ -6,7 +6,7 @@ have `give_up(peer)`, which keeps an unfinished exchange from holding up the exc
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import inf
@@ -56,22 +56,29 @@ def pairings(
 
     A rank only meets ranks on its own rail, because rails need not route to each other. All rails follow the same
     pairing of hosts, so that a failure on one rail can be compared with the other rails. If a host has no rank on a
-    rail, its partner is left over. The ranks that are left over on a rail meet each other.
+    rail, its partner is left over. The ranks that are left over on a rail meet each other. If their number is odd,
+    the rank with the most meetings so far sits out. If a rank has still met no peer at the end, one round is added.
     """
     numbers = {host: number for number, host in enumerate(dict.fromkeys(h for h in hosts if h not in left_out))}
     on_rails: dict[int, dict[int, int]] = defaultdict(dict)  # each rail's ranks, by the number of their host
     for rank, (host, rail) in enumerate(zip(hosts, rails, strict=True)):
         if host in numbers:
             on_rails[rail][numbers[host]] = rank
-    rounds = []
-    for host_pairs in host_rounds(len(numbers), every_pair=every_pair):
+    meetings: Counter[int] = Counter()
+
+    def pair_up(host_pairs: list[tuple[int, int]]) -> dict[int, int]:
         partners: dict[int, int] = {}
         for ranks in on_rails.values():
             pairs = [(ranks[a], ranks[b]) for a, b in host_pairs if a in ranks and b in ranks]
-            left_over = sorted(set(ranks.values()).difference(*pairs))
+            left_over = sorted(set(ranks.values()).difference(*pairs), key=lambda rank: (meetings[rank], rank))
             for a, b in *pairs, *zip(left_over[::2], left_over[1::2], strict=False):
                 partners[a], partners[b] = b, a
-        rounds.append(partners)
+        meetings.update(partners.keys())
+        return partners
+
+    rounds = list(map(pair_up, host_rounds(len(numbers), every_pair=every_pair)))
+    if any(not meetings[rank] for ranks in on_rails.values() if len(ranks) > 1 for rank in ranks.values()):
+        rounds.append(pair_up([]))
     return rounds
 
 

@@ -4,7 +4,7 @@ import os
 import pickle
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import count, groupby
 from typing import TypeVar, cast
@@ -36,6 +36,12 @@ def local_ranks(hosts: Iterable[str]) -> list[int]:
     """Return each rank's number among the ranks of its host. `hosts` has the host of each rank."""
     counters: dict[str, Iterator[int]] = defaultdict(count)
     return [next(counters[host]) for host in hosts]
+
+
+def rank_rails(hosts: Sequence[str], by_host: Mapping[str, Sequence[int]]) -> list[int]:
+    """Return each rank's rail. `by_host` has the rails of each host's ranks, or is empty if the hosts are alike."""
+    positions = zip(hosts, local_ranks(hosts), strict=True)
+    return [by_host[host][position] if by_host else position for host, position in positions]
 
 
 class Peers:

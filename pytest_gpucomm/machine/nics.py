@@ -17,13 +17,21 @@ def rail_ports(machine: Topology) -> list[Port]:
     """
     if not (ports := main_fabric(machine)):
         return []
-    # Where most GPUs have a port in their own PCI tree, a GPU without one has lost its NIC.
-    close = [
-        gpu for gpu in machine.gpus if any(gpu.nic_distances.get(p.device, ELSEWHERE) < SAME_NUMA_NODE for p in ports)
-    ]
-    gpus = close if 3 * len(close) > 2 * len(machine.gpus) else machine.gpus
+    lost = gpus_without_nic(machine)
+    gpus = [gpu for gpu in machine.gpus if gpu.index not in lost]
     nearest = {port.name: port for gpu in gpus for port in _nearest(ports, gpu.nic_distances)}
     return list(nearest.values()) or ports
+
+
+def gpus_without_nic(machine: Topology) -> list[int]:
+    """Return the GPUs that seem to have lost their NIC: unlike most GPUs, they have no port in their PCI tree."""
+    devices = [port.device for port in main_fabric(machine)]
+    far = [
+        gpu.index
+        for gpu in machine.gpus
+        if all(gpu.nic_distances.get(device, ELSEWHERE) >= SAME_NUMA_NODE for device in devices)
+    ]
+    return far if 3 * len(far) < len(machine.gpus) else []
 
 
 def dead_rails(machine: Topology) -> list[Port]:
@@ -95,17 +103,23 @@ def gpu_rails(machines: Sequence[Topology]) -> list[list[int]]:
     The rails are numbered like the GPUs of the largest machine. When a machine loses a GPU, its later GPUs get lower
     numbers but stay on their rails. So the GPUs of a smaller machine are matched by the names of their nearest ports.
     """
-    largest = max(machines, key=gpu_count)
-    rail_names = [nearest_port(largest, gpu.index) for gpu in largest.gpus]
+    most = max(map(gpu_count, machines))
+    reference = _port_names(next(machine for machine in machines if gpu_count(machine) == most))
 
     def rails(machine: Topology) -> list[int]:
         count = gpu_count(machine)
-        names = [nearest_port(machine, gpu.index) for gpu in machine.gpus] if 0 < count < len(rail_names) else []
-        later = enumerate(rail_names)  # Each search goes on where the last one stopped.
-        matched = [next((rail for rail, each in later if each == name), -1) for name in names]
+        names = _port_names(machine) if 0 < count < most else []
+        later = enumerate(reference)  # The iterator is shared, so the matched rails increase.
+        matched = [next((rail for rail, each in later if each == own), -1) for own in names]
         return matched if matched and -1 not in matched else list(range(max(count, 1)))
 
     return list(map(rails, machines))
+
+
+def _port_names(machine: Topology) -> list[list[str]]:
+    """Return the names of each GPU's nearest rail ports, whether they are active or not."""
+    ports = rail_ports(machine)
+    return [[port.name for port in _nearest(ports, gpu.nic_distances)] for gpu in machine.gpus if ports]
 
 
 def nearest_gpus(machine: Topology, port: Port) -> list[int]:

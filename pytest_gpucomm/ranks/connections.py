@@ -45,6 +45,7 @@ class Launcher(NamedTuple):
     env: dict[str, str]
     remote: bool  # it may start ranks on other hosts
     hosts: Sequence[str] = ()  # the hosts that it fills, in its order, as far as they are known
+    names: Mapping[str, str] = {}  # the name of each host that is known already, by the host's identity
     distribution: Distribution | None = None  # If None, its processes become the ranks, with the same numbers.
 
 
@@ -66,7 +67,8 @@ class Connections:
         self.processes: dict[int, Process] = {}  # the supervisors that have connected, by the launcher's number
         self.hostnames: dict[int, str] = {}  # of the ranks whose supervisors a launcher has started
         self.readings: list[tuple[int, Reading]] = []  # of the hosts' GPUs, each with the rank that sent it
-        self.distribution = Distribution(size)
+        self.launched = size  # the number of supervisors that a launcher is asked for
+        self.launcher = Launcher([], {}, remote=False)
         self._arrived: dict[int, Wire] = {}  # by the launcher's number
         self._command = command
         self._to_collect = to_collect  # each rank's first message
@@ -182,11 +184,11 @@ class Connections:
         return left
 
     def _listen(self, launcher: Launcher, folder: Path) -> Command:
-        self.distribution = launcher.distribution or self.distribution
-        launched = self.distribution.processes
-        allow_open_files(2 * launched + 256)
+        self.launcher = launcher
+        self.launched = launcher.distribution.processes if launcher.distribution else self.size
+        allow_open_files(2 * self.launched + 256)
         key = os.urandom(32)
-        self._acceptor = Acceptor(self._selector, key, launched, self._admit)
+        self._acceptor = Acceptor(self._selector, key, self.launched, self._admit)
         self._path = folder / f"socket-{os.urandom(4).hex()}"
         self._acceptor.listen(unix_socket(str(self._path), listen=True))
         addresses = [str(self._path)]
@@ -194,13 +196,13 @@ class Connections:
             listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
             self._acceptor.listen(listener)
             addresses += [f"{host}:{listener.getsockname()[1]}" for host in [*network_addresses(), LOOPBACK]]
-        argv = [word.replace("{n}", str(launched)) for word in launcher.argv]
+        argv = [word.replace("{n}", str(self.launched)) for word in launcher.argv]
         supervisor = [*_SUPERVISOR, host_identity(), *addresses]
         return Command([*argv, *supervisor], {**launcher.env, KEY: key.hex()}, self._command.cwd)
 
     def _admit(self, rank: int, wire: Wire) -> None:
         self._watch(wire)
-        if rank < self.distribution.processes:
+        if rank < self.launched:
             self._arrived.setdefault(rank, wire)
 
     def _enrol(self, number: int, process: Process) -> None:
@@ -209,16 +211,16 @@ class Connections:
         Raises:
             Unavailable: The launcher's processes cannot provide the ranks.
         """
-        self.processes[number] = process
-        if not self.distribution.awaited:
+        self.processes[number] = process._replace(hostname=self.launcher.names.get(process.identity, process.hostname))
+        if not (distribution := self.launcher.distribution):
             self._start_launched(number, number)
-        elif not self.hostnames and (chosen := self.distribution.choose(self.processes)):
+        elif not self.hostnames and (chosen := distribution.choose(self.processes)):
             for rank, chosen_number in enumerate(chosen):
                 self._start_launched(rank, chosen_number)
-            surplus = self.processes.keys() - chosen if self.distribution.idle_command else ()
+            surplus = self.processes.keys() - chosen if distribution.idle_command else ()
             for label, idle in enumerate(surplus, self.size):  # `_dispatch` ignores the messages with these labels.
                 self._supervisors[label] = self._arrived[idle]
-                self._tell("start", {label: self._command._replace(argv=list(self.distribution.idle_command))})
+                self._tell("start", {label: self._command._replace(argv=list(distribution.idle_command))})
 
     def _start_launched(self, rank: int, number: int) -> None:
         if rank not in self._supervisors and (wire := self._arrived.get(number)):
@@ -281,7 +283,7 @@ class Connections:
 
     def _dispatch(self, rank: int, topic: Topic, value: Any) -> None:
         if topic == "world":
-            if (process := Process(*value)).job_size == self.distribution.processes:
+            if (process := Process(*value)).job_size == self.launched:
                 self._enrol(rank, process)
             else:
                 self._messages.append((LAUNCHER, Miscounted(process.job_size)))

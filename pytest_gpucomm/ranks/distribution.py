@@ -7,11 +7,11 @@ processes stay idle.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_gpucomm.channel.peers import local_ranks
 from pytest_gpucomm.errors import Unavailable
-from pytest_gpucomm.units import counted
 
 
 class Process(NamedTuple):
@@ -27,17 +27,16 @@ class Distribution(NamedTuple):
 
     Attributes:
         processes: The number of processes to ask the launcher for.
-        ranks_per_host: The number of ranks on each host. If it is empty, every process becomes a rank.
-        working: The hosts whose processes are waited for. If it is empty, all processes are waited for.
-        awaited: The number of processes to wait for before the ranks are chosen.
+        ranks_per_host: The number of ranks on each host that is known to connect, which may be 0. If this is None,
+            every process becomes a rank.
+        absent_processes: The number of processes that are not waited for, because their hosts never connect.
         by_host: Whether each host's ranks get consecutive numbers. Otherwise the launcher's order is kept.
         idle_command: What the surplus processes run, if anything.
     """
 
     processes: int
-    ranks_per_host: Mapping[str, int] = {}
-    working: Collection[str] = ()
-    awaited: int = 0
+    ranks_per_host: Mapping[str, int] | None = None
+    absent_processes: int = 0
     by_host: bool = False
     idle_command: Sequence[str] = ()
 
@@ -47,17 +46,17 @@ class Distribution(NamedTuple):
         Raises:
             Unavailable: The launcher has started too few processes on some host.
         """
-        present = {n: each for n, each in arrived.items() if not self.working or each.hostname in self.working}
-        if len(present) < self.awaited:
+        wanted = self.ranks_per_host
+        numbers = sorted(number for number, each in arrived.items() if wanted is None or each.hostname in wanted)
+        if len(numbers) < self.processes - self.absent_processes:
             return None
-        chosen, missing = [], Counter(self.ranks_per_host)
-        first_on_host: dict[str, int] = {}
-        for number, process in sorted(present.items()):
-            first_on_host.setdefault(process.identity, number)
-            if not self.ranks_per_host or missing[process.hostname] > 0:
-                missing[process.hostname] -= 1
-                chosen.append(number)
-        for host in +missing:
-            needed = counted(self.ranks_per_host[host], "rank")
-            raise Unavailable(f"needs {needed} on {host}, found a launcher that does not spread its processes evenly")
-        return sorted(chosen, key=lambda n: first_on_host[present[n].identity]) if self.by_host else chosen
+        if wanted is not None:
+            hosts = [arrived[number].hostname for number in numbers]
+            if short := Counter(wanted) - Counter(hosts):
+                raise Unavailable(f"needs a launcher that spreads ranks evenly, found too few on {min(short)}")
+            positions = zip(numbers, hosts, local_ranks(hosts), strict=True)
+            numbers = [number for number, host, position in positions if position < wanted[host]]
+        if self.by_host:
+            first_on_host = {arrived[number].identity: number for number in reversed(numbers)}
+            numbers.sort(key=lambda number: first_on_host[arrived[number].identity])
+        return numbers

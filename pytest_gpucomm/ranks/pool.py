@@ -49,7 +49,7 @@ class Pool:
         self.hosts: list[str] = []  # by rank; "" for a rank that the pool continues without
         self.limits: dict[int, dict[str, str]] = {}  # by rank
         self._known: Mapping[str, Topology] = {}
-        self._expected: Sequence[str] = ()  # as `Launcher.hosts`
+        self.names: dict[str, str] = {}  # the unique name of each host, by its identity
         self.machines: list[Topology] = []  # of each host, if a launcher may have put ranks elsewhere
         self.views: dict[str, HostViews] = {}  # of the hosts whose ranks the launcher binds to GPUs
 
@@ -66,7 +66,7 @@ class Pool:
         If `awaited` is given, the pool waits only for those ranks, and continues without any that are late or have
         died.
         """
-        self._known, self._expected = known, launcher.hosts if launcher else ()
+        self._known = known
         try:
             self.connections.start(launcher, folder)
         except OSError as error:
@@ -75,8 +75,8 @@ class Pool:
         hellos: dict[int, Hello] = self._gather(everyone if awaited is None else awaited, timeout, may_miss)
         self.connections.stop_accepting()
         ranks = sorted(hellos)
-        names = dict(zip(ranks, _host_names([hellos[rank] for rank in ranks]), strict=True))
-        self.hosts = [names.get(rank, "") for rank in everyone]
+        self.names = _host_names([hellos[rank] for rank in ranks], self.connections.launcher.names)
+        self.hosts = [self.names[hellos[rank].identity] if rank in hellos else "" for rank in everyone]
         self.limits = {rank: _limit_settings(hellos[rank].limits) for rank in ranks}
         firsts: dict[tuple[str, str], int] = {}
         first_alike = {rank: firsts.setdefault((self.hosts[rank], hellos[rank].view), rank) for rank in ranks}
@@ -170,31 +170,33 @@ class Pool:
 
         A host that never connected has the name that the launcher knows it by, or an empty name.
         """
-        arrived = self.connections.processes
-        numbers = range(self.connections.distribution.processes)
+        arrived, numbers = self.connections.processes, range(self.connections.launched)
+        listed = self.connections.launcher.hosts[: len(numbers)]
         missing = [number for number in numbers if number not in arrived]
         connected = {process.hostname.partition(".")[0] for process in arrived.values()}
-        unseen = [host for host in self._expected[: len(numbers)] if host.partition(".")[0] not in connected]
+        unseen = [host for host in listed if host.partition(".")[0] not in connected]
         # Slurm and Open MPI may reorder their list, so positions in it count only if its names are not the hosts' own.
-        names = dict(zip(missing, unseen, strict=True) if len(unseen) == len(missing) else enumerate(self._expected))
+        names = dict(zip(missing, unseen, strict=True) if len(unseen) == len(missing) else enumerate(listed))
         return [arrived[number].hostname if number in arrived else names.get(number, "") for number in numbers]
 
     def absent_hosts(self, late: Collection[int]) -> list[str]:
-        """Return the hosts that no process has connected from, and the hosts of the `late` ranks."""
+        """Return the hosts that no process has connected from, and the hosts of the `late` ranks.
+
+        Late ranks count only if the ranks of another host were on time. Otherwise the project itself may be slow.
+        """
         arrived, started = self.connections.processes, self.connections.hostnames
-        if len(self._expected) >= self.connections.distribution.processes:
+        if len(listed := self.connections.launcher.hosts) >= self.connections.launched:
             silent = [host for number, host in enumerate(self.hosts_of_processes()) if number not in arrived]
         else:
             connected = {process.hostname for process in arrived.values()}
-            silent = [host for host in self._expected if host not in connected]
-        return [*silent, *sorted({started[rank] for rank in late if rank in started})]
+            silent = [host for host in listed if host not in connected]
+        hung = {started[rank] for rank in late if rank in started}
+        return [*silent, *sorted(hung if hung != set(started.values()) else ())]
 
     def _timed_out(self, late: list[int], timeout: float) -> CannotStart:
         self.connections.fetch_stacks(late)
         where = {rank: "\n" + stacks.stack(dump) for rank, dump in self.connections.stacks.items() if dump}
-        hosts = self.absent_hosts(late)
-        if {process.hostname for process in self.connections.processes.values()} <= set(hosts):
-            hosts = []  # No host did better than another.
+        hosts = self.absent_hosts(late) if self.connections.processes else []
         who = f"{named(late)} on {', '.join(hosts)}" if any(hosts) else named(late)
         return CannotStart(self._with_output(f"{who} did not start within {timeout:g} s", grouped(where)), hosts)
 
@@ -209,7 +211,10 @@ class Pool:
         # that it gave up on. A message that names every host only repeats the command.
         silent, printed = self.absent_hosts([]), set(re.findall(r"[\w.-]*\w", death))
         hosts = silent if len(silent) == 1 else [host for host in silent if host in printed]
-        hosts = hosts if len(hosts) < len(self._expected[: self.connections.distribution.processes]) else []
+        if len(hosts) >= min(len(self.connections.launcher.hosts), self.connections.launched):
+            hosts = []
+        if any(silent) and self.connections.processes:
+            death = death.replace("\n", f" before {', '.join(silent)} had connected\n", 1)
         return CannotStart(f"the ranks could not start: the launcher {death}", hosts, launcher_ended=True)
 
     def _describe_death(self, rank: int) -> str:
@@ -228,14 +233,14 @@ class Pool:
         return next((ours for _, ours in self.connections.addresses.values()), LOOPBACK)
 
 
-def _host_names(hellos: list[Hello]) -> list[str]:
-    """Return a unique name for each rank's host. Containers on different hosts often have the same hostname."""
-    names = {host_identity(): socket.gethostname()}
+def _host_names(hellos: list[Hello], known: Mapping[str, str]) -> dict[str, str]:
+    """Return a unique name for each host, by its identity. Containers on different hosts often have one hostname."""
+    names = {host_identity(): socket.gethostname(), **known}
     for hello in hellos:
         if hello.identity not in names:
             taken = hello.hostname in names.values()
             names[hello.identity] = f"{hello.hostname}#{len(names) + 1}" if taken else hello.hostname
-    return [names[hello.identity] for hello in hellos]
+    return names
 
 
 def _limit_settings(limits: dict[str, int | None]) -> dict[str, str]:

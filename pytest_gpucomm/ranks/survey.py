@@ -8,8 +8,10 @@ single-host check on every host at once.
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
 import msgspec
@@ -41,6 +43,7 @@ class Survey(msgspec.Struct):
     Attributes:
         order: The host of each process, when the launcher is asked for one process on each host.
         machines: The topology of each host that answered, by name.
+        names: If hosts have equal hostnames, the unique name of each host, by the host's identity.
         absent: The hosts that did not answer, or whose ranks later failed to start. A name is empty if it is unknown.
         failure: What went wrong when the first of those hosts was missed, or why no host answered.
         launcher_ended: Whether the launcher ended its whole job, so that no host can be tested.
@@ -51,14 +54,15 @@ class Survey(msgspec.Struct):
     absent: list[str] = []
     failure: str = ""
     launcher_ended: bool = False
+    names: dict[str, str] = {}
 
     @property
     def working(self) -> dict[str, Topology]:
-        return {name: machine for name, machine in self.machines.items() if own_name(name) not in self.absent}
+        return {name: machine for name, machine in self.machines.items() if name not in self.absent}
 
     def add_failure(self, error: CannotStart) -> None:
         self.absent += [host for host in error.hosts if host not in self.absent]
-        self.failure = self.failure or str(error)
+        self.failure = self.failure or str(error).removeprefix("the ranks could not start: ")
         self.launcher_ended |= error.launcher_ended
 
     def save(self, folder: Path) -> None:
@@ -66,32 +70,30 @@ class Survey(msgspec.Struct):
         draft.write_bytes(msgspec.json.encode(self))
         draft.replace(folder / _SURVEY_FILE)
 
-    def place_ranks(self, size: int, *, one_per_gpu: bool, needs_gpu: bool, equal: bool) -> dict[str, list[int]]:
+    def place_ranks(
+        self, size: int, suits: Callable[[Topology], bool], *, one_per_gpu: bool, equal: bool
+    ) -> dict[str, list[int]]:
         """Choose the hosts of a test's ranks.
 
         Args:
             size: The number of ranks. With `one_per_gpu`, it is the number that the test has if all hosts are alike.
+            suits: Says whether a host has what the test needs. The other hosts get no rank.
             one_per_gpu: Whether each host gets a rank for each of its GPUs, or one rank if it has no GPU.
-            needs_gpu: Whether to leave out the hosts that have no working GPU.
             equal: Whether, with `one_per_gpu`, every host gets only as many ranks as the smallest host.
 
         Returns:
             The rail of each rank, by host. The result is empty if the launcher's own placement is right.
         """
-        usable = {name: each for name, each in self.working.items() if not needs_gpu or gpu_count(each)}
+        usable = {name: machine for name, machine in self.working.items() if suits(machine)}
         counts = [max(gpu_count(machine), 1) for machine in usable.values()]
         is_alike = not one_per_gpu or len(set(counts)) == 1
-        if not usable or (is_alike and set(self.order[:size]) <= set(map(own_name, usable))):
+        if not usable or (is_alike and set(self.order[:size]) <= usable.keys()):
             return {}
         if one_per_gpu:
             rails = zip(usable, gpu_rails(list(usable.values())), strict=True)
             return {name: own[: min(counts)] if equal else own for name, own in rails}
-        return {name: list(range(len(range(turn, size, len(usable))))) for turn, name in enumerate(list(usable)[:size])}
-
-
-def own_name(host: str) -> str:
-    """Return the name that a host calls itself. The report adds a suffix such as `#2` to tell equal names apart."""
-    return host.partition("#")[0]
+        # Such a test's ranks take the first GPUs of their hosts, which are on the first rails.
+        return {name: list(range(count)) for name, count in Counter(islice(cycle(usable), size)).items()}
 
 
 def detect_here(sim: str | None) -> Topology:
@@ -152,24 +154,28 @@ class HostAgents:
         on_end: Callable[[str, HostChecked], None],
         on_wait: Callable[[], None],
     ) -> None:
-        """Run the check on every surveyed host at once.
+        """Run the check on every surveyed host at once. A host that does not start is recorded in the survey.
 
         Args:
             request: What each host is to run.
             env: Further variables for the check.
-            on_end: Called once for each host, with its name. A host that was lost has no report, and says why.
+            on_end: Called for each host that started, with its name. A host that was lost has no report, and says why.
             on_wait: Called about once a second.
-
-        Raises:
-            CannotStart: No host could start.
         """
         survey = saved_survey(self._folder)
         with self._pool(env) as (pool, launcher):
             present = [rank for rank, host in enumerate(survey.order) if host not in survey.absent]
-            pool.start(launcher, self._folder, self._timeout, survey.machines, awaited=present)
+            try:
+                launcher = launcher._replace(hosts=survey.order, names=survey.names)
+                pool.start(launcher, self._folder, self._timeout, survey.machines, awaited=present)
+            except (CannotStart, Unavailable) as error:
+                survey.add_failure(_as_fatal(error))
+                survey.save(self._folder)
+                return
             running = {pool.hosts.index(machine.hostname): machine.hostname for machine in pool.machines}
-            for host in survey.machines.keys() - running.values():
-                on_end(host, HostChecked(b"", f"its process did not start within {self._timeout:g} s"))
+            if late := sorted(survey.machines.keys() - running.values()):
+                survey.add_failure(CannotStart(f"{', '.join(late)} did not start within {self._timeout:g} s", late))
+                survey.save(self._folder)
             pool.connections.send(dict.fromkeys(running, request))
             try:
                 self._follow(pool.connections, running, on_end, on_wait, float("inf"))
@@ -218,14 +224,16 @@ class HostAgents:
             try:
                 pool.start(launcher, self._folder, self._timeout, {}, awaited=ranks)
             except (CannotStart, Unavailable) as error:
-                survey.add_failure(CannotStart(str(error), getattr(error, "hosts", []), launcher_ended=True))
+                survey.add_failure(_as_fatal(error))
             else:
                 survey.machines = {machine.hostname: machine for machine in pool.machines}
+                # Names are preferred if they are unique, because a container's identity may change with each pool.
+                survey.names = pool.names if any("#" in name for name in survey.machines) else {}
                 if late := [rank for rank in ranks if pool.hosts[rank] not in survey.machines]:
                     survey.add_failure(CannotStart(f"{named(late)} did not start", pool.absent_hosts(late)))
                 pool.request_exit()
                 pool.await_exit(0 if late else _EXIT_TIMEOUT)
-            survey.order = pool.hosts_of_processes()
+            survey.order = [unique or own for unique, own in zip_longest(pool.hosts, pool.hosts_of_processes())]
             return survey
 
     @contextmanager
@@ -240,3 +248,8 @@ class HostAgents:
         finally:
             pool.connections.kill()
             pool.connections.await_death()
+
+
+def _as_fatal(error: CannotStart | Unavailable) -> CannotStart:
+    """Return the error of agents of which none could start, after which the launcher is of no further use."""
+    return CannotStart(str(error), error.hosts if isinstance(error, CannotStart) else (), launcher_ended=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpucomm.channel import Peers
-from pytest_gpucomm.channel.peers import Progress, local_ranks
+from pytest_gpucomm.channel.peers import Progress, rank_rails
 
 if TYPE_CHECKING:  # ranks that use no buffer start faster without NumPy
     from pytest_gpucomm.device import Buffer, Gpu
@@ -66,9 +66,8 @@ class Group:
 
     @property
     def rails(self) -> list[int]:
-        """Each rank's rail. That is its local rank, unless its host lacks a GPU that comes earlier on other hosts."""
-        by_host, positions = self._rails(), zip(self.hosts, local_ranks(self.hosts), strict=True)
-        return [dict(enumerate(by_host.get(host, ()))).get(position, position) for host, position in positions]
+        """The rail of each rank, normally its local rank. If a host has lost GPU 2, its local rank 2 is on rail 3."""
+        return rank_rails(self.hosts, self._rails())
 
     @property
     def soak_seconds(self) -> float | None:

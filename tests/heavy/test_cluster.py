@@ -133,20 +133,46 @@ def test_each_host_gets_a_rank_for_each_gpu_that_it_has(project):
     assert saved(project)["reasons"] == ["required, but h1 needs gpus>=1, found 0 GPUs"]
 
 
-def test_nvshmem_gets_equally_many_consecutive_pes_on_each_host(project):
+def test_own_tests_on_unequal_hosts_with_equal_names(project):
     project.write("""
         @pytest.mark.gpu_ranks(4)
-        def test_with_mpi(nvshmem_team, mpi_world, gpu_group):
-            assert gpu_group.hosts == ["h1", "h1", "h2", "h2"]
+        def test_mpi_follows_nvshmems_order(nvshmem_team, mpi_world, gpu_group):
+            assert gpu_group.hosts == ["pod", "pod", "pod#3", "pod#3"]
             assert nvshmem_team.rank == mpi_world.rank == gpu_group.rank
 
         @pytest.mark.gpu_ranks("all")
-        def test_without_mpi(nvshmem_team, gpu_group):
-            assert gpu_group.hosts == ["h1", "h1", "h2", "h2"] and nvshmem_team.gpus == [0, 1, 0, 1]
+        def test_nvshmem(nvshmem_team, gpu_group):
+            assert gpu_group.hosts == ["pod", "pod", "pod#3", "pod#3"] and nvshmem_team.gpus == [0, 1, 0, 1]
+
+        @pytest.mark.gpu_ranks("all")
+        def test_every_gpu(gpu_device, gpu_group):
+            assert gpu_group.allgather(gpu_device.number) == [0, 0, 1, 1, 2]
+
+        @pytest.mark.gpu_requires("gpus>=3")
+        @pytest.mark.gpu_ranks("all")
+        def test_condition(gpu_group):
+            assert gpu_group.hosts == ["pod#3"] * 3
+
+        @pytest.mark.gpu_requires("gpus>=3")
+        def test_condition_with_mpi(mpi_world): pass
     """)
-    hide = "[ $(uname -n) = h1 ] && export CUDA_VISIBLE_DEVICES=0,1,2 || export CUDA_VISIBLE_DEVICES=0,1"
-    run = run_on_hosts(project, 2, "--gpucomm-hosts=2 --gpucomm-sim=nvswitch-8", wrapper=hide)
-    assert run.outcomes["test_with_mpi"] == run.outcomes["test_without_mpi"] == "passed"
+    hide = "ip address show eth0 | grep -q 10.9.0.1/ && own=0,1 || own=0,1,2; export CUDA_VISIBLE_DEVICES=$own"
+    run = run_on_hosts(
+        project,
+        2,
+        "--gpucomm-hosts=2 --gpucomm-sim=nvswitch-8",
+        wrapper=f"echo pod > /proc/sys/kernel/hostname; {hide}",
+    )
+    assert list(run.outcomes.values())[:5] == ["passed"] * 4 + ["skipped"]
+    assert run.cases["test_condition_with_mpi"].message == "needs gpus>=3, found 2 GPUs on pod"
+
+
+def test_a_known_bad_gpu_that_only_a_larger_host_has_is_not_used(project):
+    hide = "[ $(uname -n) = h3 ] || export CUDA_VISIBLE_DEVICES=0"
+    options = "--gpucomm-hosts=3 --gpucomm-sim=pcie-2 --gpucomm-known-bad='host=h3,gpu=1: x'"
+    run_on_hosts(project, 3, f"{QUICK} {options} {EVERY_GPU}", wrapper=hide)
+    (result,) = saved(project)["results"]
+    assert [rank["host"] for rank in result["ranks"] if "bytes_verified" in rank] == ["h1", "h2"]
 
 
 def test_the_host_over_which_the_launcher_gives_up_is_named(project):

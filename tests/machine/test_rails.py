@@ -61,8 +61,8 @@ def test_a_storage_port_never_stands_in_for_a_rail_that_is_down(tmp_path):
 
 
 def test_the_gpus_after_a_lost_one_stay_on_their_rails(tmp_path):
-    whole = dgx(tmp_path)
-    without_gpu_2 = renumbered(whole, {old: new for new, old in enumerate([0, 1, 3, 4, 5, 6, 7])})
+    whole = dgx(tmp_path / "a", down=["mlx5_9:1"])
+    without_gpu_2 = renumbered(dgx(tmp_path / "b"), {old: new for new, old in enumerate([0, 1, 3, 4, 5, 6, 7])})
     assert gpu_rails([without_gpu_2, whole, Topology()]) == [[0, 1, 3, 4, 5, 6, 7], list(range(8)), [0]]
 
 
@@ -102,3 +102,21 @@ def test_a_nic_that_fell_off_the_bus_fails_its_host(tmp_path):
 )
 def test_a_rail_that_is_down_on_most_hosts_is_named(tmp_path, hosts, expected):
     assert judged(*(dgx(tmp_path / name, down=["mlx5_6:1"] * (name in hosts)) for name in "abc")) == expected
+
+
+def test_a_port_that_is_active_on_another_host_must_not_be_down(tmp_path):
+    machines = [dgx(tmp_path / name, down=[name]) for name in RAILS[:3]]
+    assert judged(*machines) == [("fail", [f"h{number}"], RAILS[number]) for number in range(3)]
+
+
+def test_a_host_that_lost_a_gpu_still_needs_its_rails(tmp_path):
+    odd = renumbered(dgx(tmp_path / "a", down=RAILS[:2]), {gpu: gpu for gpu in range(7)})
+    found = judged(odd, dgx(tmp_path / "b"), dgx(tmp_path / "c"))
+    assert found == [("warning", ["h0"], ""), ("fail", ["h0"], "mlx5_0:1, mlx5_3:1")]
+
+
+def test_a_nic_that_most_hosts_have_lost_fails_them(tmp_path):
+    machines = [dgx(tmp_path / name) for name in "abc"]
+    for machine in machines[:2]:
+        machine.ports = [port for port in machine.ports if port.device != "mlx5_6"]
+    assert judged(*machines) == [("fail", ["h0"], ""), ("fail", ["h1"], "")]

@@ -6,6 +6,7 @@ import pytest
 from results.synthetic import machine
 
 from pytest_gpucomm.errors import Unavailable
+from pytest_gpucomm.ranks.connections import Launcher
 from pytest_gpucomm.ranks.distribution import Distribution, Process
 from pytest_gpucomm.ranks.pool import Pool
 from pytest_gpucomm.ranks.survey import Survey
@@ -32,8 +33,10 @@ def processes(hosts):
 )
 def test_ranks_go_where_there_are_gpus(gpus, absent, size, options, expected):
     machines = {name: machine(count, name) for name, count in zip("abc", gpus, strict=True)}
-    flags = {name: name in options for name in ("one_per_gpu", "needs_gpu", "equal")}
-    placed = Survey(list("abc"), machines, list(absent)).place_ranks(size, **flags)
+    flags = {name: name in options for name in ("one_per_gpu", "equal")}
+    placed = Survey(list("abc"), machines, list(absent)).place_ranks(
+        size, lambda host: host.gpus or "needs_gpu" not in options, **flags
+    )
     assert placed == {host: list(range(count)) for host, count in expected.items()}
 
 
@@ -42,12 +45,12 @@ def test_ranks_go_where_there_are_gpus(gpus, absent, size, options, expected):
     [("ab-ab-", False, [0, 1, 3]), ("ab-ab-", True, [0, 3, 1]), ("abca-c", False, None)],
 )
 def test_a_hosts_first_processes_become_its_ranks(arrived, by_host, chosen):
-    assert Distribution(6, {"a": 2, "b": 1}, "ab", 4, by_host).choose(processes(arrived)) == chosen
+    assert Distribution(6, {"a": 2, "b": 1}, 2, by_host).choose(processes(arrived)) == chosen
 
 
 def test_an_uneven_launcher_is_named_as_the_cause():
-    with pytest.raises(Unavailable, match="needs 2 ranks on b, found a launcher that does not spread"):
-        Distribution(4, {"a": 1, "b": 2}, "ab", 4).choose(processes("aaab"))
+    with pytest.raises(Unavailable, match="spreads ranks evenly, found too few on b"):
+        Distribution(4, {"a": 1, "b": 2}).choose(processes("aaab"))
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,16 @@ def test_an_uneven_launcher_is_named_as_the_cause():
     ids=["addresses", "reordered", "no-list", "in-blocks"],
 )
 def test_the_hosts_that_never_connected_are_named(listed, arrived, absent):
-    pool = Pool(SimpleNamespace(processes=processes(arrived), hostnames={}, distribution=Distribution(len(arrived))))
-    pool._expected = listed
-    assert pool.absent_hosts([]) == absent
+    assert pool_of(listed, arrived).absent_hosts([]) == absent
+
+
+@pytest.mark.parametrize(("late", "absent"), [([1], ["c"]), ([0, 1], [])])
+def test_a_host_is_late_only_if_another_hosts_ranks_were_on_time(late, absent):
+    assert pool_of("abc", "abc", {0: "b", 1: "c"}).absent_hosts(late) == absent  # The process on host a is idle.
+
+
+def pool_of(listed, arrived, started=None):
+    launcher = Launcher([], {}, remote=True, hosts=listed)
+    return Pool(
+        SimpleNamespace(processes=processes(arrived), hostnames=started or {}, launched=len(arrived), launcher=launcher)
+    )

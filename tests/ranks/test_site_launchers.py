@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from ranks.test_launchers import OPEN_MPI, TWO_HOSTS
@@ -53,6 +54,25 @@ def test_open_mpi_with_a_hostfile_of_two_slots(project):
     assert FOR_EVERY_HOST.items() <= there.items() and not FOR_ONE_HOST.keys() & there.keys()
     assert "/opt/nccl/lib:/opt/ucx/lib" in there["LD_LIBRARY_PATH"]
     assert (run.status, run.leftovers()) == (0, [])
+
+
+@needs_open_mpi
+@pytest.mark.parametrize("slots", [1, 2], ids=["one-slot-for-each-gpu", "an-idle-process"])
+def test_open_mpi_with_a_host_that_has_fewer_gpus(project, slots):
+    (project.path / "agent").write_text(SSH.replace("env -i", "env -i CUDA_VISIBLE_DEVICES=0"))
+    (project.path / "agent").chmod(0o755)
+    hosts = f"--host 10.9.0.1:2,10.9.0.2:{slots} --map-by node --bind-to none -x MPI4PY_LIBMPI"
+    launcher = f"{OPEN_MPI} --allow-run-as-root --prtemca plm_ssh_agent {project.path}/agent {hosts} -n {{n}}"
+    test = "gpucomm/test_mpi_hosts.py::TestHosts::test_all_gather[host]"
+    run = project.run(
+        f"--gpucomm-launcher='{launcher}' --gpucomm-hosts=2 --gpucomm-sim=pcie-2 --gpucomm-alone --gpucomm-level=quick "
+        f"--gpucomm-report=report.json {test}",
+        env={"MPI4PY_LIBMPI": str(Path(OPEN_MPI).parents[1] / "lib/libmpi.so.40"), "OMPI_MCA_pml": "ob1"},
+        prefix=["unshare", "-rn", "sh", "-c", TWO_HOSTS, "-"],
+    )
+    (result,) = json.loads((project.path / "report.json").read_text())["results"]
+    assert (result["outcome"], [rank["host"] == "b" for rank in result["ranks"]]) == ("passed", [False, True, False])
+    assert "at exit" not in run.output and run.leftovers() == []
 
 
 def test_files_that_are_read_are_carried_and_files_that_are_written_are_not():

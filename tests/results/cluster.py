@@ -36,7 +36,11 @@ def paired(family, gpus, found):
         gpus=list(range(gpus)),
         checked_gpus=list(range(gpus)),
         ranks=rank_records(
-            [f"gpu-{rank // gpus:03}" for rank in found], [[rank % gpus] for rank in found], found, failed
+            [f"gpu-{rank // gpus:03}" for rank in found],
+            [rank % gpus for rank in found],
+            [[rank % gpus] for rank in found],
+            found,
+            failed,
         ),
         exchanges=whole.exchanges,
     )

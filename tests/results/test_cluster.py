@@ -153,7 +153,7 @@ def test_the_login_node_is_not_blamed_for_a_launcher_that_reached_no_host(tmp_pa
         "hosts_never_connected", "fail", "rerun", {"count": 0, "of": 3, "text": "srun: invalid partition"}
     )
     report = run_of([], 1, 2, hosts=3, observed=[failure])
-    assert "the launcher could not start a process on each host: srun: invalid partition" in report.reasons
+    assert "no host was checked, because srun: invalid partition" in report.reasons
     assert fleet_blames(report, tmp_path) == [str(tmp_path / "run.json")]
 
 
@@ -245,9 +245,10 @@ def test_a_cut_between_two_switches_blames_no_host():
     assert (report.pattern, report.problems[0].hosts) == ({"rail": "mlx5_1:1"}, [])
 
 
-def test_two_bad_nics_keep_their_names():
-    report = cluster(6, 4, lambda src, dst: bool({(0, 1), (1, 2)} & {src, dst}))
-    assert [tuple(cause.factors.values()) for cause in report.causes] == [
+@pytest.mark.parametrize("hosts", [3, 6])
+def test_two_bad_nics_keep_their_names(hosts):
+    report = cluster(hosts, 4, lambda src, dst: bool({(0, 1), (1, 2)} & {src, dst}))
+    assert sorted(tuple(cause.factors.values()) for cause in report.causes) == [
         ("gpu-000", "mlx5_1:1"),
         ("gpu-001", "mlx5_2:1"),
     ]

@@ -29,6 +29,13 @@ def test_a_rank_meets_only_its_own_rail_and_is_left_out_only_if_it_is_alone_ther
     assert set().union(*rounds) == {rank for rank, rail in enumerate(rails) if rails.count(rail) > 1}
 
 
+@pytest.mark.parametrize("hosts", [8, 9])
+def test_every_extra_gpu_meets_a_peer_wherever_the_larger_hosts_are(hosts):
+    for larger in (each for count in range(2, hosts) for each in combinations(range(hosts), count)):
+        names = [*range(hosts), *larger]
+        assert set().union(*pairings(names, local_ranks(names), every_pair=False)) == set(range(len(names)))
+
+
 class Peers:
     """Plays ranks 1 and 2. What rank 1 sends goes wrong in the given way."""
 

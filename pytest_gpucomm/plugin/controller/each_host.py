@@ -13,7 +13,7 @@ from collections.abc import Generator
 import pytest
 from msgspec.structs import replace
 
-from pytest_gpucomm.errors import BadInput, Unavailable
+from pytest_gpucomm.errors import BadInput
 from pytest_gpucomm.plugin.collect.builtin import BuiltinModule
 from pytest_gpucomm.plugin.collect.needs import Needs
 from pytest_gpucomm.plugin.collect.parameters import rank_count
@@ -23,7 +23,6 @@ from pytest_gpucomm.plugin.controller.replay import on_every_host, options_for_o
 from pytest_gpucomm.plugin.controller.soak import SOAK_SHARE
 from pytest_gpucomm.plugin.machine import host_agents, topology
 from pytest_gpucomm.plugin.settings import IN_A_CLUSTER, TRIAL_REPORT, flag, run_folder, runs_tests, settings
-from pytest_gpucomm.ranks.pool import CannotStart
 from pytest_gpucomm.ranks.protocol import PHASES, CheckHost, HostChecked
 from pytest_gpucomm.ranks.survey import Survey, saved_survey
 from pytest_gpucomm.results.condensing import condensed
@@ -107,10 +106,7 @@ class EachHost:
         request = CheckHost(arguments, [*options, TRIAL_REPORT, "PYTEST_ADDOPTS"])
         self._started = self._shown = time.monotonic()
         write_progress(self._config, f"gpucomm: checking each of {len(self._survey().machines):,} hosts by itself")
-        try:
-            host_agents(self._config).check(request, {IN_A_CLUSTER: "1", **on_trial()}, self._add, self._show_progress)
-        except (CannotStart, Unavailable) as error:
-            self._problems.append(Problem("host_not_checked", "fail", "rerun", {"text": first_line(str(error))}))
+        host_agents(self._config).check(request, {IN_A_CLUSTER: "1", **on_trial()}, self._add, self._show_progress)
 
     def _add(self, host: str, checked: HostChecked) -> None:
         try:

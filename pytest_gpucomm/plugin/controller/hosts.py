@@ -19,7 +19,11 @@ HOST_PROBLEMS = pytest.StashKey[list[Problem]]()  # the problems of hosts whose 
 
 
 def rank_records(
-    hosts: Sequence[str], given: Sequence[list[int]], evidence: Mapping[int, Evidence], failed: Collection[int | None]
+    hosts: Sequence[str],
+    rails: Sequence[int],
+    given: Sequence[list[int]],
+    evidence: Mapping[int, Evidence],
+    failed: Collection[int | None],
 ) -> list[RankRecord]:
     """Return a record for each rank. `given` lists the GPUs that each rank was given."""
     records = []
@@ -30,6 +34,7 @@ def rank_records(
         records.append(
             RankRecord(
                 host=host,
+                rail=rails[rank],
                 gpus=sorted({*own, *(gpu for gpu, _ in ends)}),
                 nic=found.nic,
                 bytes_verified=found.bytes_verified,
@@ -74,9 +79,11 @@ def add_host_reports(report: Report, of_hosts: Mapping[str, Report]) -> None:
 def absent_hosts(config: pytest.Config) -> Iterator[Problem]:
     """Yield the problem of the hosts that never connected, if there were any."""
     survey, run = saved_survey(run_folder(config)), settings(config)
-    # If no host is to blame, a user's own tests have tried the launcher again, and have reported any failure.
+    # A failure that blames no host is reported here only for built-in tests. A user's tests retry the launcher, and
+    # report the failure themselves.
     if survey.absent or (survey.failure and run.builtins):
         facts: dict[str, Factor] = {"count": len(survey.absent), "of": run.hosts}
-        facts["text"] = " ".join(survey.failure.split())
+        facts["text"] = ": ".join([line for line in survey.failure.splitlines() if line.strip()][:2])
+        facts["output"] = survey.failure
         hosts = list(filter(None, survey.absent))
         yield Problem("hosts_never_connected", "fail", "drain" if hosts else "rerun", facts, hosts)

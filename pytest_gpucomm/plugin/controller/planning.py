@@ -12,6 +12,7 @@ from pytest_gpucomm.families import FAMILY_NAMES, HOST_FAMILIES, USER
 from pytest_gpucomm.machine.access import ACCESS, offers
 from pytest_gpucomm.machine.conditions import Condition, qualifying_gpus, unmet
 from pytest_gpucomm.machine.known_bad import KnownBad, for_host
+from pytest_gpucomm.machine.nics import gpu_count
 from pytest_gpucomm.machine.reach import split_by_mig
 from pytest_gpucomm.machine.topology import WINDOWS, Topology
 from pytest_gpucomm.plugin.collect.addresses import address
@@ -79,9 +80,10 @@ class Planner:
                 if needs.gpu:
                     plan.job, plan.skip = None, str(reason)
                     return
-            job.leases = [gpu.index for gpu in machine.gpus] if needs.picks_its_gpus else sorted(set(job.gpus))
-            if len(job.gpus) == len(machine.gpus) and needs.ranks.placement != "same":
+            takes_own_gpu = not (needs.takes_pair or needs.takes_all_gpus or needs.ranks.placement == "same")
+            if takes_own_gpu and len(job.gpus) == len(machine.gpus):
                 job.gpus += further
+            job.leases = [gpu.index for gpu in machine.gpus] if needs.picks_its_gpus else sorted(set(job.gpus))
         if needs.rules.leaves_out_hosts:
             job.left_out = [host for host in plan.hosts if self._known_bad_for(plan, job.leases, host)]
             if len(plan.hosts) - len(job.left_out) >= 2:
@@ -147,14 +149,25 @@ class Planner:
     def _place_on_hosts(self, plan: Plan, size: int) -> dict[str, list[int]]:
         """Return the job's `rails`."""
         needs = plan.needs
-        # A user's test may use MPI_COMM_WORLD, so it needs a rank in every process of the launcher.
-        if not self.run.launcher or self.run.hosts == 1 or (plan.family == USER and "mpi" in needs.libraries):
+        if not self.run.launcher or self.run.hosts == 1:
             return {}
-        return saved_survey(run_folder(self.config)).place_ranks(
-            size,
-            one_per_gpu=needs.count == "all",
-            needs_gpu=needs.gpu or self._gets_spare_gpus(needs),
-            equal=any(family.even for family in needs.families),
+        survey, needs_gpu = saved_survey(run_folder(self.config)), needs.gpu or self._gets_spare_gpus(needs)
+        conditions = [each for each in needs.conditions if each.name != "nodes" and each not in needs.of_own_gpus]
+
+        def shortfall(machine: Topology) -> str:
+            if needs_gpu and not gpu_count(machine):
+                return "needs a GPU, found none"
+            return "; ".join(unmet(conditions, machine, every_pair=False))
+
+        # A user's test may use MPI_COMM_WORLD, so it needs a rank in every process of the launcher.
+        if plan.family == USER and "mpi" in needs.libraries:
+            for host in survey.order[:size]:
+                if host in survey.machines and (reason := shortfall(survey.machines[host])):
+                    raise Unavailable(f"{reason} on {host}")
+            return {}
+        is_even = any(family.even for family in needs.families)
+        return survey.place_ranks(
+            size, lambda host: not shortfall(host), one_per_gpu=needs.count == "all", equal=is_even
         )
 
     def _check_survivors(self, needs: Needs, size: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from pytest_gpucomm.ranks.launchers import inheritable, parse_launcher
 from pytest_gpucomm.ranks.pool import START_TIMEOUT, CannotStart, Pool
 from pytest_gpucomm.ranks.protocol import Collection
 from pytest_gpucomm.ranks.supervisor_protocol import Command
-from pytest_gpucomm.ranks.survey import Survey, own_name, saved_survey, visibility_env
+from pytest_gpucomm.ranks.survey import Survey, saved_survey, visibility_env
 from pytest_gpucomm.system import KERNEL_LOG
 from pytest_gpucomm.transports import mpi
 from pytest_gpucomm.transports.trial_settings import on_trial
@@ -99,21 +98,24 @@ class Pools:
 
     def _check_hosts(self, survey: Survey, job: Job) -> None:
         """Refuse a job that would wait for a host that is known not to connect."""
-        run = settings(self._config)
-        # MPI cannot start until every process of the launcher's job has started.
-        needs_every_host = survey.launcher_ended or "mpi" in job.libraries
-        hosts = survey.order if needs_every_host and job.rails else job.rails or survey.order[: job.size]
-        lacks_hosts = not set(survey.absent).isdisjoint(map(own_name, hosts))
-        if (lacks_hosts and needs_every_host) or (survey.launcher_ended and run.hosts > 1 and run.builtins):
-            raise Unavailable("needs hosts that never connected: leave those hosts out of the launcher")
-        if lacks_hosts:  # The job was planned before the hosts were missed.
+        run, absent = settings(self._config), ", ".join(filter(None, survey.absent)) or "some hosts"
+        reason = Unavailable(f"needs every host, found that {absent} never connected")
+        if survey.launcher_ended and run.hosts > 1 and run.builtins:
+            raise reason
+        # With `rails`, the launcher starts processes on all its hosts, but only the chosen hosts get ranks.
+        launched_on = survey.order if job.rails else survey.order[: job.size]
+        if set(survey.absent).isdisjoint(launched_on):
+            return
+        if survey.launcher_ended or "mpi" in job.libraries:  # MPI cannot start without all its processes.
+            raise reason
+        if not set(survey.absent).isdisjoint(job.rails or launched_on):  # The job was planned before they were missed.
             raise CannotStart(survey.failure)
 
     def _start(self, key: PoolKey, item: pytest.Item, job: Job, survey: Survey, *, evenly: bool = True) -> Pool:
         launcher = self._launcher(job)
         if launcher and launcher.remote:
             distribution = _distribution(job, survey, settings(self._config).hosts, evenly=evenly)
-            launcher = launcher._replace(hosts=survey.order, distribution=distribution)
+            launcher = launcher._replace(hosts=survey.order, names=survey.names, distribution=distribution)
         connections = Connections(job.size, self._command(job), self._to_collect(item.session), self._echo)
         pool = self._warm[key] = Pool(connections)
         try:
@@ -121,7 +123,7 @@ class Pools:
         except (CannotStart, Unavailable) as error:
             self.kill(key)
             # If the launcher has only one slot for each GPU, it refuses the surplus processes, and needs none.
-            if isinstance(error, Unavailable) and connections.distribution.processes > job.size and not survey.absent:
+            if isinstance(error, Unavailable) and connections.launched > job.size and not survey.absent:
                 return self._start(key, item, job, survey, evenly=False)
             raise
         return pool
@@ -183,7 +185,8 @@ class Pools:
         return list(self._warm)
 
     def _exclusive(self, job: Job) -> bool:
-        return any(topology(self._config).gpu(index).compute_mode == "exclusive_process" for index in job.leases)
+        gpus = topology(self._config).gpus if job.leases else []
+        return any(gpu.compute_mode == "exclusive_process" for gpu in gpus if gpu.index in job.leases)
 
     def _make_room(self, key: PoolKey, job: Job) -> None:
         if job.fresh and key in self._warm:
@@ -249,15 +252,12 @@ def _distribution(job: Job, survey: Survey, hosts: int, *, evenly: bool) -> Dist
     """Return how to choose a job's ranks from the processes of a launcher, or None if no choice is needed."""
     by_host = "nvshmem" in job.libraries  # NVSHMEM assumes that each host's PEs have consecutive numbers.
     if not job.rails:
-        return Distribution(job.size, awaited=job.size, by_host=True) if by_host else None
-    ranks_per_host = Counter(own_name(host) for host, rails in job.rails.items() for _ in rails)
+        return Distribution(job.size, by_host=True) if by_host else None
     on_each = max(map(len, job.rails.values()))
-    processes = on_each * hosts if evenly else job.size
     return Distribution(
-        processes,
-        ranks_per_host,
-        working=set(map(own_name, survey.working)),
-        awaited=processes - on_each * len(survey.absent),
+        processes=on_each * hosts if evenly else job.size,
+        ranks_per_host={host: len(job.rails.get(host, ())) for host in survey.working},
+        absent_processes=on_each * len(survey.absent),
         by_host=by_host,
         idle_command=[sys.executable, "-P", "-m", mpi.__name__] if "mpi" in job.libraries else (),
     )

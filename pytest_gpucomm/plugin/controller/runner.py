@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_gpucomm.channel import Peers
+from pytest_gpucomm.channel.peers import rank_rails
 from pytest_gpucomm.errors import BadInput, Unavailable
 from pytest_gpucomm.evidence import Evidence, ledger
 from pytest_gpucomm.machine.conditions import unmet
@@ -203,7 +204,9 @@ class Runner:
             failed = {end.rank for end in monitor.ends if end.outcome == "failed"}
             has_one_each = job.gpus and (job.size > 1 or plan.bound_to)
             given = [[gpu] for gpu in pool.gpus_taken(job.gpus)] if has_one_each else [job.gpus] * job.size
-            execution.ranks = rank_records(pool.hosts, given, monitor.evidence, failed)
+            execution.ranks = rank_records(
+                pool.hosts, rank_rails(pool.hosts, job.rails), given, monitor.evidence, failed
+            )
             for rank, record in enumerate(execution.ranks):
                 record.crashed, record.stalled = rank in monitor.died, rank in monitor.stalled
         for report in execution.reports:

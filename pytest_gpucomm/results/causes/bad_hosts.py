@@ -1,11 +1,12 @@
 """Finds the hosts, NICs and rails to blame for the failures of tests between hosts.
 
 The best evidence is the exchanges between two ranks, because a part is shown to be bad only if its peers work with
-other parts. The ranks with the same local rank on each host form a rail. The rules apply in this order:
+other parts. Each rank's record says which rail the rank is on. The rules apply in this order:
 
 1. A rail is blamed if pairs of hosts fail on it and pass on another rail, unless one host explains all those pairs.
 
-2. A host is blamed if it fails with two peers, and one of those peers works with another host.
+2. A host is blamed if it fails with two peers, and one of those peers works with another host. Failures that this
+leaves unexplained are examined in the same way on each rail alone.
 
 3. A test without a failed exchange blames the hosts whose ranks never connected, stalled or crashed, provided that the
 ranks of other hosts did not.
@@ -18,7 +19,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from pytest_gpucomm.channel.peers import local_ranks
 from pytest_gpucomm.evidence import Factor, RankRecord
 from pytest_gpucomm.families import USER
 from pytest_gpucomm.results.coverage import having
@@ -27,8 +27,6 @@ from pytest_gpucomm.results.record import Cause, Report, Result
 from pytest_gpucomm.units import counted
 
 HostPair = tuple[str, str]  # in order of name
-
-_HUNG = "hung at start-up"
 
 
 class BadHosts(NamedTuple):
@@ -57,11 +55,13 @@ def find_bad_hosts(report: Report) -> BadHosts:
     has_bad_rail = bool(causes)
 
     named, rest = _blamed_hosts(meetings)
+    for on_rail in grouped(meetings, lambda each: each.rail).values() if rest else ():
+        named = _blamed_hosts(on_rail)[0] | named
     for host, partners in named.items():
         factors, words = _narrowed(host, [each for each in meetings if named.keys() & each.pair == {host}])
         sentence = f"{words} failed in its exchanges with {some(sorted(partners))}."
         causes.append(Cause(factors, len(_ran_on(failed, [host])), sentence))
-    rest = [pair for pair in rest if self_failed.isdisjoint(pair)]
+    rest = [pair for pair in rest if self_failed.union(named).isdisjoint(pair)]
     unclear = sorted({host for pair in rest for host in pair})
     if rest:
         pairs = some((f"{a} with {b}" for a, b in rest), 6)
@@ -74,7 +74,8 @@ def find_bad_hosts(report: Report) -> BadHosts:
     absent = [host for each in report.observed if each.kind == "hosts_never_connected" for host in each.hosts]
     if absent and (never_ran := [result for result in failed if result.process_failure and not result.ranks]):
         explained |= {id(result): result for result in never_ran}
-        causes.append(_Culprits(tuple(absent), "never connected").cause(len(never_ran)))
+        sentence = f"{counted(len(never_ran), 'test')} failed because ranks on {some(absent, 6)} did not start."
+        causes.append(Cause({"host": absent[0]} if len(absent) == 1 else {}, len(never_ran), sentence))
         unclear += absent
     alone = grouped((each for each in failed if id(each) not in explained), _culprits)
     alone.pop(None, None)
@@ -109,13 +110,11 @@ def _ran_on(results: list[Result], hosts: Collection[str]) -> list[Result]:
 
 
 def _meetings(number: int, result: Result) -> Iterator[_Meeting]:
-    positions = local_ranks(rank.host for rank in result.ranks)
     for each in result.exchanges:
         if each.failure or each.bytes_verified:
             src, dst = result.ranks[each.src], result.ranks[each.dst]
             pair = min(src.host, dst.host), max(src.host, dst.host)
-            # On a host that lacks a GPU, the ranks after it have lower positions than their rails.
-            yield _Meeting(number, pair, (src, dst), max(positions[each.src], positions[each.dst]), each.failure)
+            yield _Meeting(number, pair, (src, dst), dst.rail, each.failure)
 
 
 def _blamed_hosts(meetings: list[_Meeting]) -> tuple[dict[str, set[str]], list[HostPair]]:
@@ -210,14 +209,15 @@ class _Culprits(NamedTuple):
     hosts: tuple[str, ...]
     verb: str
     gpu: int | None = None
+    advice: str = ""
 
     def cause(self, tests: int) -> Cause:
         factors: dict[str, Factor] = {"host": self.hosts[0]} if len(self.hosts) == 1 else {}
         who = f"ranks of {'host' if factors else 'hosts'} {some(self.hosts, 6)}"
         if self.gpu is not None:
             factors["gpu"], who = self.gpu, f"GPU {self.gpu} of host {self.hosts[0]}"
-        advice = ": leave that host out of the launcher" if self.verb == _HUNG else ""
-        return Cause(factors, tests, f"In {counted(tests, 'test')} on several hosts, only {who} {self.verb}{advice}.")
+        sentence = f"In {counted(tests, 'test')} on several hosts, only {who} {self.verb}{self.advice}."
+        return Cause(factors, tests, sentence)
 
 
 def _culprits(result: Result) -> _Culprits | None:
@@ -230,11 +230,12 @@ def _culprits(result: Result) -> _Culprits | None:
     is_own = result.family == "p2p"
     is_lone_error = len(hosts) > 2 and not (result.damage or result.process_failure)
     if crashed or stalled:
-        ranks, verb = (crashed, "crashed") if crashed else (stalled, _HUNG)
+        ranks, verb = (crashed, "crashed") if crashed else (stalled, "hung at start-up")
     elif is_own or (is_lone_error and len({rank.host for rank in failed}) == 1):
         ranks, verb = failed, "failed"
     else:
         return None
     named = tuple(sorted({rank.host for rank in ranks}))
     gpu = ranks[0].gpus[0] if is_own and len(ranks) == 1 and ranks[0].gpus else None
-    return _Culprits(named, verb, gpu) if 0 < len(named) < len(hosts) else None
+    advice = ": leave that host out of the launcher" if stalled and not crashed else ""
+    return _Culprits(named, verb, gpu, advice) if 0 < len(named) < len(hosts) else None

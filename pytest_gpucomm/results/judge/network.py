@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_gpucomm.evidence import Factor
-from pytest_gpucomm.machine.nics import dead_rails, rail_ports
+from pytest_gpucomm.machine.nics import dead_rails, gpus_without_nic, rail_ports
 from pytest_gpucomm.results.hosts import expected_to_work
 from pytest_gpucomm.results.lines import grouped
 from pytest_gpucomm.results.nics import timed_nics
@@ -23,25 +23,28 @@ def cluster_problems(report: Report) -> Iterator[Problem]:
     hosts = expected_to_work(report)
     if report.hosts < 2 or len(hosts) < 2:
         return
+    rails = {machine.hostname: rail_ports(machine) for machine in hosts}
+    active = {host: sum(port.active for port in ports) for host, ports in rails.items()}
+    dead = {machine.hostname: [port.name for port in dead_rails(machine)] for machine in hosts}
+    cabled = {port.name for ports in rails.values() for port in ports if port.active}
     usual_gpus = _most_common(len(machine.gpus) for machine in hosts)
     for gpus, alike in grouped(hosts, lambda machine: len(machine.gpus)).items():
+        names = [machine.hostname for machine in alike]
         if gpus != usual_gpus:
-            names = [machine.hostname for machine in alike]
             yield Problem("odd_gpu_count", "warning", "investigate", {"count": gpus, "usual": usual_gpus}, names)
-        rails = {machine.hostname: rail_ports(machine) for machine in alike}
-        active = {host: sum(port.active for port in ports) for host, ports in rails.items()}
-        usual = _most_common(active.values())
-        dead = {machine.hostname: [port.name for port in dead_rails(machine)] for machine in alike}
-        for host, ports in rails.items():
-            # A dead switch can take down a rail on most hosts. The other hosts then show that the rail is cabled.
-            expected = max(active.values()) if dead[host] else usual
+        usual, most = _most_common(active[host] for host in names), max(active[host] for host in names)
+        for host, machine in zip(names, alike, strict=True):
+            # Most hosts may have lost a rail, as when a switch dies. The other hosts then show what to expect.
+            expected = most if dead[host] or gpus_without_nic(machine) else usual
             if active[host] < expected:
                 facts: dict[str, Factor] = {"active": active[host], "usual": expected}
-                down = ", ".join(port.name for port in ports if not port.active)
+                down = ", ".join(port.name for port in rails[host] if not port.active)
                 yield Problem("rails_down", "fail", "drain", facts, [host], nic=down)
-        if all(dead.values()):  # That may be a dead switch, or a rail that was never cabled.
-            everywhere = dict.fromkeys(name for own in dead.values() for name in own)
-            yield Problem("rail_down_everywhere", "warning", "investigate", nic=", ".join(everywhere))
+            elif down := ", ".join(name for name in dead[host] if name in cabled):
+                yield Problem("port_down", "fail", "drain", hosts=[host], nic=down)
+    # A rail that is active nowhere may have a dead switch, or may never have been cabled.
+    if all(dead.values()) and (nowhere := sorted(set().union(*dead.values()) - cabled)):
+        yield Problem("rail_down_everywhere", "warning", "investigate", nic=", ".join(nowhere))
 
 
 def _most_common(counts: Iterable[int]) -> int:

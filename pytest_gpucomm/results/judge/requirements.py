@@ -31,6 +31,8 @@ _COUNTED_HARDWARE = {"gpus", *LINK_LAYERS}
 
 def requirement_problems(report: Report, proven: list[Result]) -> Iterator[Problem]:
     """Yield what the run left unproved, and the conditions that do not hold. `proven` comes from `proof`."""
+    if not proven and any(problem.kind == "hosts_never_connected" for problem in report.observed):
+        return  # The missing hosts explain why nothing was proved.
     required = required_conditions(report.require)
     # If any test failed, missing proof is a consequence of that failure, and is not reported separately.
     gaps = [] if having(report, "failed") else list(_gaps(report, proven, required))

@@ -165,11 +165,11 @@ def _rails_down(problem: Problem) -> str:
 
 def _never_connected(problem: Problem) -> str:
     if not problem.facts["count"]:
-        return "the launcher could not start a process on each host: {text}"
+        return "no host was checked, because {text}"
     if not problem.hosts:
         return "the ranks of {count:,} of {of:,} hosts never connected: find those hosts in the launcher's output"
-    names = "{all_hosts}"
-    return f"the ranks of {names} never connected: leave {names} out of the launcher, and lower --gpucomm-hosts"
+    advice = "leave {all_hosts} out of the launcher, and lower --gpucomm-hosts"
+    return f"the ranks of {{all_hosts}} never connected, or hung at start-up: {advice}"
 
 
 def _soak_too_short(problem: Problem) -> str:
@@ -236,11 +236,10 @@ _SENTENCES: dict[str, _Wording] = {
     "ports_not_tested": "{condition} is required, but {on_host}{nic} carried no verified bytes",
     "odd_gpu_count": lambda problem: f"{_count(problem, 'GPU')} on {{hosts}}, where most hosts have {{usual}}",
     "rails_down": _rails_down,
+    "port_down": "{hosts} has rail ports down that are active on other hosts: {nic}",
     "rail_down_everywhere": "every host has a rail port down, so that rail was not tested: {nic}",
     "hosts_never_connected": _never_connected,
-    "host_not_checked": lambda problem: (
-        ("{hosts}" if problem.hosts else "each host") + " could not check itself: {text}"
-    ),
+    "host_not_checked": "{hosts} could not check itself: {text}",
     # The search for races
     "search_unavailable": "the search for races cannot run: {text}",
     "marked_search_unavailable": "the search for races cannot run: {text}",
