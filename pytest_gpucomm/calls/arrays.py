@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from pytest_gpucomm.calls.model import COLUMNS, ArrayLayout, LocalCall
+from pytest_gpucomm.calls.model import COLUMNS, Batch, LocalCall
 from pytest_gpucomm.device import Buffer, Stream
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.evidence import Finding
 from pytest_gpucomm.payload.damage import record_damage
 
-_GAP_VALUE = 77  # The elements between those of a strided array hold this number, which every dtype can.
+_GAP_VALUE = 77  # The gaps of a strided array hold this number, which fits in every dtype.
 
 
 class Arrays:
@@ -45,19 +45,28 @@ class Arrays:
         return cuda.ExternalStream(stream.native)  # type: ignore[no-any-return]
 
     @contextmanager
-    def laid_out(self, layout: ArrayLayout, calls: Sequence[LocalCall]) -> Iterator[None]:
-        """Let `convert` return non-contiguous copies of the calls' buffers for a `with` block, and then copy back."""
+    def laid_out(self, batch: Batch, calls: Sequence[LocalCall]) -> Iterator[None]:
+        """Let `convert` return copies of the calls' buffers in the batch's layout in a `with` block, then copy back."""
+        layout = batch.layout
+        assert layout
         owners = {each: local for local in calls for each in local.values.values() if isinstance(each, Buffer)}
         plain = {buffer: self._view(buffer, local.dtype) for buffer, local in owners.items()}
         gaps = {}
-        for buffer, array in plain.items():
-            if layout == "strided":
-                wide = self._library.tile(array, (2,))
+        for buffer, local in owners.items():
+            room = Buffer(buffer.place, buffer.ptr + layout.distance, 2 * buffer.nbytes, buffer.owner)
+            wide, count = self._view(room, local.dtype), len(plain[buffer])
+            is_chosen = (
+                "inputs" if any(part.buffer is buffer for part in local.inputs) else "outputs"
+            ) in layout.arrays
+            if layout.kind == "transposed":
+                rows = count // COLUMNS
+                staged = wide[:count].reshape(COLUMNS, rows).T if is_chosen else wide[:count].reshape(rows, COLUMNS)
+            elif is_chosen:
                 staged, gaps[buffer] = wide[::2], wide[1::2]
                 gaps[buffer][...] = _GAP_VALUE
             else:
-                staged = self._library.empty_like(array).reshape(COLUMNS, len(array) // COLUMNS).T
-            staged[...] = array.reshape(staged.shape)
+                staged = wide[:count]
+            staged[...] = plain[buffer].reshape(staged.shape)
             self._staged[buffer] = staged
             buffer.place.synchronize()
         yield
@@ -65,7 +74,7 @@ class Arrays:
             buffer.place.synchronize()
             plain[buffer][...] = self._staged.pop(buffer).reshape(len(plain[buffer]))
             if buffer in gaps and (count := int((gaps[buffer] != _GAP_VALUE).sum())):
-                sentence = f"{count:,} elements between those of the strided array were written: it is not contiguous"
+                sentence = f"{count:,} elements in the gaps of a strided array were overwritten, as if it had none"
                 finding = Finding("overrun", 0, buffer.nbytes, sentence)
                 local.failures.append(record_damage(buffer, 0, [finding], local.parts[0].data.round))
             buffer.place.synchronize()

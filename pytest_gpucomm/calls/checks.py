@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from pytest_gpucomm.calls.delays import Gated
 from pytest_gpucomm.calls.model import Batch, LocalCall, Part
 from pytest_gpucomm.channel.peers import Progress, named
 from pytest_gpucomm.device import Buffer
@@ -27,7 +28,7 @@ _LIST_TOO_SOON = "every block was right a moment later: a list is done only once
 _NOTIFIED_TOO_SOON = "the data came after its notification: notify only once the write is complete at the target"
 _SURPLUS = "wait_notify returned before put_notify was called: each put must give one notification, to be taken once"
 _NOT_ORDERED = (
-    "the call may not wait for earlier work on the object's `stream`, or `stream` may not wait for the call; "
+    "either the call does not wait for earlier work on the object's `stream`, or `stream` does not wait for the call; "
     "if the calls are not meant to be ordered on that stream, give the attribute another name"
 )
 _BYSTANDER = (
@@ -35,7 +36,8 @@ _BYSTANDER = (
     "the graph may still use a workspace that the library freed during a larger call"
 )
 _OTHER_BITS = (
-    "each result is precise enough, so the ranks may add in different orders; to allow that, set same_bits = False"
+    "each rank's result is within the error bound, so the ranks probably add in different orders; "
+    "to allow that, set same_bits = False"
 )
 
 
@@ -91,9 +93,9 @@ class Checker:
         if None in checksums or len(set(checksums)) == 1:  # A wrong result has a better diagnosis already.
             return
         bits = part.data.canonical_bits(part.buffer)
-        if (positions := np.flatnonzero(bits != self._group.broadcast(bits))).size:
+        if (positions := np.flatnonzero(bits != self._group.allgather(None if rank else bits, progress)[0])).size:
             start, stop = int(positions[0]) * bits.itemsize, int(positions[-1] + 1) * bits.itemsize
-            finding = Finding("garbage", start, stop, f"rank {rank} has other bits than rank 0")
+            finding = Finding("garbage", start, stop, f"rank {rank} has other bits than rank 0", explained=True)
             failure = record_damage(part.buffer, positions.size * bits.itemsize, [finding], part.data.round)
             failure.add_note(_OTHER_BITS)
             local.failures.append(failure)
@@ -123,7 +125,7 @@ class Checker:
         for local in calls:
             for failure in local.failures:
                 failure.add_note(", ".join([f"in {_describe(local)}", *context]))
-                if in_stream_order and _is_mostly_out_of_date(failure):
+                if in_stream_order and _suggests_missing_wait(batch, failure):
                     failure.add_note(_NOT_ORDERED)
         return [failure for local in calls for failure in local.failures]
 
@@ -263,13 +265,16 @@ def _check_gaps(pool: Buffer, calls: Sequence[LocalCall]) -> None:
         calls[0].failures.append(corruption)
 
 
-def _is_mostly_out_of_date(failure: Corruption) -> bool:
-    """Return whether more than half of the buffer holds poison or stale data.
+def _suggests_missing_wait(batch: Batch, failure: Corruption) -> bool:
+    """Return whether more than half of the buffer is out of date.
 
-    A missing wait on a stream affects most of a buffer. A transfer that only loses its last bytes does not.
+    A missing wait on a stream affects most of a buffer. A transfer that only loses its last bytes does not. While a
+    stream is held up, a library may also read an input that has never been written, which can hold anything.
     """
+    is_gated = any(isinstance(each, Gated) for each in batch.delays) and not batch.drops_inputs
     outdated = (each for each in failure.findings if each.kind in ("unwritten", "stale"))
-    return 2 * sum(each.stop - each.start for each in outdated) > failure.size
+    wrong = failure.wrong_bytes if is_gated else sum(each.stop - each.start for each in outdated)
+    return 2 * wrong > failure.size
 
 
 def _describe(local: LocalCall) -> str:

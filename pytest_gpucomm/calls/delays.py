@@ -25,7 +25,7 @@ _STOP, _OTHERS_START, _CONTINUE, _RELEASE_CORES = 0.001, 0.005, 0.008, 0.04
 class Late:
     """A delay in which `rank` sleeps before it starts the call at position `before` of the batch.
 
-    In stream order, a rank that is late for the first call also queues that call's inputs late. If `before` is
+    A rank that is late for the first call also writes its inputs late. If `before` is
     `AFTER_LAST_CALL`, the rank sleeps after starting all its calls and before waiting for them.
     """
 
@@ -56,7 +56,17 @@ class Gated:
     rank: int
 
 
-Delay = Late | Held | Gated
+@dataclass(frozen=True)
+class Lagging:
+    """A delay in which `rank` makes its calls one at a time, while the other ranks run ahead.
+
+    The rank writes each call's input only after its previous call is done, so the rank is a little late for every call.
+    """
+
+    rank: int
+
+
+Delay = Late | Held | Gated | Lagging
 
 
 class StreamGate:

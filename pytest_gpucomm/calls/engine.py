@@ -20,7 +20,7 @@ from typing import Any
 
 from pytest_gpucomm.calls.adapter import Adapter, as_cuda_stream, wait_for
 from pytest_gpucomm.calls.checks import Checker, damaged_bystanders, has_begun_to_arrive
-from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, StreamGate, delayed
+from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Lagging, Late, StreamGate, delayed
 from pytest_gpucomm.calls.memory import CallMemory, ResultCopies
 from pytest_gpucomm.calls.model import Batch, Call, LocalCall, Site
 from pytest_gpucomm.calls.peeking import Peek, peeking
@@ -101,7 +101,7 @@ class CallEngine:
         if batch.graph:
             self._capture(batch, calls)
         for local in calls:
-            if local.is_exposed or not copies:
+            if local.is_exposed or not (copies or self._prepares_late(batch)):
                 local.prepare()
         with (
             peeking(batch, calls, self.group) as peek,
@@ -124,6 +124,8 @@ class CallEngine:
 
     def _set_up(self, batches: list[Batch]) -> list[Batch]:
         """Create the subgroups and buffers that the batches need, and return the batches that fit in memory."""
+        if any(batch.layout for batch in batches) and self.adapter.has("register"):
+            raise Unavailable(f"needs contiguous arrays for {self.adapter.name}.register, found strided = True")
         for call in (call for batch in batches for call in batch.calls if call.subgroup):
             self.adapter.make_subgroup(call.ranks, call.operation, is_member=self.group.rank in call.ranks)
         allocators: list[Allocator] = [*self._memories]
@@ -166,11 +168,16 @@ class CallEngine:
 
     def _call_on_idle_gpu(self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None]) -> None:
         __tracebackhide__ = True
-        arrays = self.adapter.arrays
-        with arrays.laid_out(batch.layout, calls) if arrays and batch.layout else nullcontext():
-            handles = self._start(batch, calls, pause)
-            pause(AFTER_LAST_CALL)
-            self._wait(handles)
+        arrays, waves = self.adapter.arrays, self._waves(batch, calls)
+        for number, wave in enumerate(waves):
+            for local in wave:
+                if self._prepares_late(batch) and not local.is_exposed:
+                    local.prepare()
+            with arrays.laid_out(batch, wave) if arrays and batch.layout else nullcontext():
+                handles = self._start(batch, wave, pause, first=number)
+                if wave is waves[-1]:
+                    pause(AFTER_LAST_CALL)
+                self._wait(handles)
         if batch.overwrite:
             # A transfer that is reported done may still be running on the library's own stream. Waiting for the whole
             # GPU would hide that, so the overwrite only follows the work on the default stream.
@@ -182,7 +189,7 @@ class CallEngine:
         self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], copies: ResultCopies
     ) -> None:
         __tracebackhide__ = True
-        waves = [[local] for local in calls] if batch.shares_buffers else [calls]
+        waves = self._waves(batch, calls)
         for number, wave in enumerate(waves):
             for local in wave:
                 if not local.is_exposed:
@@ -196,8 +203,18 @@ class CallEngine:
                     copies.queue(local)
                 if not batch.keeps_source:
                     local.overwrite_inputs(self._stream)
-        self._wait([])
+            if wave is waves[-1] or not batch.shares_buffers:
+                self._wait([])
         copies.recycle()
+
+    def _waves(self, batch: Batch, calls: list[LocalCall]) -> list[list[LocalCall]]:
+        """Group the calls that this rank prepares together, and starts before it waits for any of them."""
+        is_one_by_one = batch.shares_buffers or Lagging(self.group.rank) in batch.delays
+        return [[local] for local in calls] if is_one_by_one and calls else [calls]
+
+    def _prepares_late(self, batch: Batch) -> bool:
+        """Return whether this rank writes its inputs after its delay, so that a peer cannot read them sooner."""
+        return not {Late(self.group.rank), Lagging(self.group.rank)}.isdisjoint(batch.delays)
 
     def _start(self, batch: Batch, calls: list[LocalCall], pause: Callable[[int], None], first: int = 0) -> list[Any]:
         """Start the calls, or their graph, and return the handles. `first` is the first call's position."""

@@ -13,7 +13,6 @@ from pytest_gpucomm.device import Buffer
 from pytest_gpucomm.payload import Corruption, Payload, Payloads, Reduction
 from pytest_gpucomm.payload.sweep import Shape
 
-ArrayLayout = Literal["strided", "transposed"]
 COLUMNS = 4  # A transposed array has this many columns.
 
 
@@ -105,6 +104,17 @@ class Call:
         return self.size * (len(self.ranks) if self.operation.block_per_rank else 1)
 
 
+class ArrayLayout(NamedTuple):
+    """Which of a call's arrays are not contiguous, and in which way.
+
+    The arrays are copies of the call's buffers. Each copy starts `distance` bytes after its buffer, in the same memory.
+    """
+
+    kind: Literal["strided", "transposed"]
+    arrays: Literal["inputs", "outputs", "inputs and outputs"]
+    distance: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """Calls that follow each other with no barrier between them, and that are then checked together.
@@ -153,7 +163,8 @@ class Batch:
     @property
     def extent(self) -> int:
         """The number of bytes that each of the engine's two buffers must have for this batch."""
-        return self.pool or max(max(call.src_offset, call.dst_offset) + call.span for call in self.calls)
+        end = self.pool or max(max(call.src_offset, call.dst_offset) + call.span for call in self.calls)
+        return self.layout.distance + 2 * end if self.layout else end
 
     @property
     def size(self) -> int:

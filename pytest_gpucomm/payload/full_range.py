@@ -148,7 +148,11 @@ class FullRangeReduction(Reduction):
                 sentence = "compared as integers" if values.mantissa else f"compared as {name}"
                 yield as_integers.accepts(terms, found), _guess(sentence)
         if not values.mantissa:
+            yield from _mistakes_of_integer_sum(values, terms, found) if self.op == "sum" else ()
             return
+        if self.op == "avg":
+            for count in {len(self.ranks) - 1, len(self.ranks) + 1} - {0, 1}:
+                yield values._replace(ranks=count).accepts(terms, found), _guess(f"divided by {count}")
         yield ~np.isfinite(values.decode(found)), _guess("NaN or infinity in place of the result")
         has_special = ~np.isfinite(values.decode(terms)).all(axis=0)
         is_largest = np.isinf(values.decode(found + 1))
@@ -160,6 +164,17 @@ class FullRangeReduction(Reduction):
                 low_bits = found & found.dtype.type((1 << values.mantissa - mantissa) - 1)
                 verb = "compared" if values.op in (MAX, MIN) else "summed"
                 yield (low_bits == 0) | np.isnan(values.decode(found)), _guess(f"{verb} in {name}")
+
+
+def _mistakes_of_integer_sum(values: Values, terms: Any, found: Any) -> Iterator[tuple[Any, Finding]]:
+    right, numbers, bits = values.result(terms), values.decode(terms), 4 * values.itemsize
+    error = found - right.view(found.dtype)
+    yield error + found.dtype.type(1 << bits) == 0, _guess(f"the carry out of the lower {bits} bits was lost")
+    yield error << bits == 0, _guess(f"only the lower {bits} bits are right")
+    for name in "float64", "float32":
+        with np.errstate(invalid="ignore"):  # The largest integers round to a float that is out of range.
+            total = numbers.sum(axis=0, dtype=name).astype(right.dtype)
+        yield total == values.decode(found), _guess(f"summed in {name}")
 
 
 def _guess(sentence: str, kind: Kind = "garbage", **details: Any) -> Finding:

@@ -1,4 +1,4 @@
-"""Terms from the whole range of a dtype, the results that a reduction of them may give, and the twins of `values.cu`.
+"""Terms from the whole range of a dtype, the results that a reduction of them may give, and their kernels' NumPy twins.
 
 The terms are made in words of 8 bytes. Each word takes random bits that all ranks share, and random bits for each rank.
 In half the words, a rank's terms are just its random bits. In the other half the ranks share the upper bits of each

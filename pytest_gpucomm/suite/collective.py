@@ -8,13 +8,8 @@ from pytest_gpucomm.calls.schedules import collectives
 from pytest_gpucomm.suite.base import Suite, SuiteRunner
 from pytest_gpucomm.suite.selection import default_ranks, only_needed
 
-_FIRST_DTYPE_ONLY = (
-    "test_lifetimes",
-    "test_long_run",
-    "test_huge",
-    "test_races",
-    "test_sustained",
-)  # The dtype does not matter to these.
+# The dtype does not matter to these tests.
+_FIRST_DTYPE_ONLY = ("test_lifetimes", "test_long_run", "test_huge", "test_races", "test_sustained")
 
 _also_on_one_rank = default_ranks(1, 2, 3, "all")
 
@@ -26,9 +21,9 @@ class CollectiveSuite(Suite, CollectivePromises):
 
     The fixture's object has any of `all_reduce(dst, src, dtype, op)`, `reduce_scatter(dst, src, dtype, op)`,
     `reduce(dst, src, dtype, op, root)`, `broadcast(buf, root)`, `gather(dst, src, root)`, `scatter(dst, src, root)`,
-    `all_gather(dst, src)`, `all_to_all(dst, src)` and `all_to_all_v(dst, src, dst_sizes, src_sizes)`.
-    Each returns None once it is done, or a handle with `done()` or
-    `wait()`. The object may also have `alloc(nbytes)`, `progress()`, `subgroup(ranks)` and `stream`.
+    `all_gather(dst, src)`, `all_to_all(dst, src)` and `all_to_all_v(dst, src, dst_sizes, src_sizes)`. Each returns None
+    once it is done, or a handle with `done()` or `wait()`. The object may also have `alloc(nbytes)`, `progress()`,
+    `subgroup(ranks)` and `stream`.
 
     Class attributes say what the collectives promise. `Promises` and `CollectivePromises` describe them. The tests run
     on 2, 3 and all ranks, and each operation's own test also on one rank, unless a `gpu_ranks` marker says otherwise.

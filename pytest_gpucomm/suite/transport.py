@@ -10,7 +10,7 @@ from pytest_gpucomm.calls.transfers import LISTS, PUT_NOTIFY, TRANSFERS
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.suite.base import Suite, SuiteRunner
 from pytest_gpucomm.suite.route import require_route
-from pytest_gpucomm.suite.selection import only_where
+from pytest_gpucomm.suite.selection import only_needed, only_where
 from pytest_gpucomm.transports.ucx import UcxTrace
 
 
@@ -52,6 +52,12 @@ class TransportSuite(Suite, TransportPromises):
     def test_many_in_flight(self, suite_runner: SuiteRunner) -> None:
         """Messages that are all started before any is waited for each arrive once."""
         suite_runner.run(transfers.many_in_flight)
+
+    @only_needed(lambda suite, test: len(suite._chosen_operations()) > 1)
+    @only_where(lambda params: params["operation"] != "send")
+    def test_mixed(self, suite_runner: SuiteRunner) -> None:
+        """Sends, puts and gets keep their data apart when they follow each other, although one rank lags."""
+        suite_runner.run(transfers.mixed)
 
     def test_scattered_blocks(self, suite_runner: SuiteRunner) -> None:
         """Half the pages of a pool go to other pages of the peer's pool, whose remaining pages are left alone."""

@@ -2,12 +2,13 @@
 
 import inspect
 from functools import partial
-from itertools import combinations
+from itertools import accumulate, combinations
 
 import pytest
 
 from pytest_gpucomm import Payloads
 from pytest_gpucomm.calls.collectives import COLLECTIVES
+from pytest_gpucomm.calls.delays import Lagging, Late
 from pytest_gpucomm.calls.promises import CollectivePromises, TransportPromises
 from pytest_gpucomm.calls.schedules import collectives, common, transfers
 from pytest_gpucomm.calls.schedules.workload import Workload
@@ -51,7 +52,8 @@ EVERY_SCHEDULE = pytest.mark.parametrize(
 
 def batches(schedule, operation, seed=1):
     payloads, dtype = Payloads(seed, "quick", size=3), None if operation.caller else "float64"
-    return list(schedule(Workload(Generous(), operation, 3, payloads, payloads.sizes(), dtype, True, SOME_COLLECTIVES)))
+    offered = list(TRANSFERS.values()) if operation.caller else SOME_COLLECTIVES
+    return list(schedule(Workload(Generous(), operation, 3, payloads, payloads.sizes(), dtype, True, offered)))
 
 
 @EVERY_SCHEDULE
@@ -77,3 +79,13 @@ def test_calls_that_are_in_flight_together_have_separate_destinations(schedule, 
 def test_another_seed_gives_other_sizes():
     sizes = [{batch.size for batch in batches(transfers.each_size, TRANSFERS["put"], seed)} for seed in (1, 2)]
     assert sizes[0] != sizes[1]
+
+
+def test_each_end_lags_at_some_wrap_and_the_sender_sleeps_at_the_wraps_of_8_and_16_bits():
+    payloads = Payloads(1, "full", size=2)
+    made = list(common.long_run(Workload(Generous(), TRANSFERS["send"], 2, payloads, [64])))
+    delays = dict(zip(accumulate((len(batch.calls) for batch in made), initial=1), made, strict=False))
+    for first_call in 256, 257, 65_536, 65_537:
+        assert delays[first_call].delays == (Lagging(0), Late(0))
+    assert delays[768].delays == (Lagging(1), Late(1))
+    assert sum(len(batch.calls) for batch in made) == 66_048

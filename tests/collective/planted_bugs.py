@@ -289,6 +289,39 @@ class FreesItsWorkspace(OnStream):
         return self.launch(as_buffer(dst), result)
 
 
+class IgnoresTransposition(Board):
+    """It takes the elements of a matrix in the order in which they lie in memory."""
+
+    def all_reduce(self, dst, src, dtype, op):
+        terms, sums = (each.T.reshape(-1) if each.flags.f_contiguous else each for each in (src, dst))
+        sums[...] = self.reduced(terms.flatten().view(np.uint8), dtype, op).view(dtype).reshape(sums.shape)
+
+
+class OnItsOwnArrays(OnArrays):
+    """It takes only arrays that lie in the memory which it has allocated."""
+
+    def alloc(self, nbytes):
+        vars(self).setdefault("pools", []).append(pool := np.zeros(nbytes, np.uint8))
+        return pool
+
+    def elements(self, array):
+        assert any(np.may_share_memory(array, pool) for pool in self.pools)
+        return super().elements(array)
+
+
+class MaxIsSumAtRootZero(Board):
+    def reduce(self, dst, src, dtype, op, root):
+        super().reduce(dst, src, dtype, op if root else "sum", root)
+
+
+class ClampsInOneRange(Board):
+    """Its algorithm for middle sizes replaces NaN and infinity."""
+
+    def join(self, terms, op):
+        result = super().join(terms, op)
+        return np.nan_to_num(result) if 20_000 < result.nbytes < 100_000 else result
+
+
 def suite(base=BoardSuite, **attributes):
     return type("Test", (base,), attributes)
 
@@ -332,6 +365,10 @@ TestCachesItsInput = suite(board=CachesItsInput)
 TestNarrowCounter = suite(board=NarrowCounter, ops=("sum",))
 TestMixedUp = suite(board=GatherSkipsItsLastBarrier, operations=("all_gather", "all_to_all"))
 TestOnArrays = suite(board=OnArrays, arrays="numpy", strided=True)
+TestIgnoresTransposition = suite(TestOnArrays, board=IgnoresTransposition)
+TestOnItsOwnArrays = suite(TestOnArrays, board=OnItsOwnArrays)
+TestMaxIsSumAtRootZero = suite(board=MaxIsSumAtRootZero, ops=("sum", "max"))
+TestClampsInOneRange = suite(board=ClampsInOneRange, ops=("sum",), sizes=lambda self, payloads: [50_000])
 TestTakesArraysForContiguous = suite(TestOnArrays, board=TakesArraysForContiguous)
 
 

@@ -1,5 +1,6 @@
 """Each bug of `planted_bugs/libraries.py` fails its suite, and the libraries pass without their bugs."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,7 @@ CAUGHT = {
         "TestAllReduce::test_values[3ranks-all_reduce-bfloat16-bfloat16_accumulator]": "summed in bfloat16",
         "TestAllReduce::test_values[3ranks-all_reduce-float32-order_by_rank]": "other bits than rank 0",
         "TestAllReduce::test_values[2ranks-all_reduce-float32-clamped]": "NaN or infinity became a finite number",
-        "TestAllReduce::test_layouts[2ranks-all_reduce-float32-strided_as_contiguous]": "on every other element",
+        "TestAllReduce::test_layouts[2ranks-all_reduce-float32-strided_as_contiguous]": "element|transposed",
         "TestAllReduce::test_long_run[2ranks-all_reduce-float32-8_bit_flag]": "of a long run",
         "TestZeroCopyAllReduce::test_long_run[all_reduce-float32-8_bit_flag]": "of a long run",
         "TestKvTransferOnStream::test_stream_order[put-done_before_copy]": "in stream order",
@@ -54,7 +55,7 @@ def run_suites(tmp_path):
 )
 def test_a_planted_bug_fails_its_suite(run_suites, level, test, words):
     run = run_suites(level, f"'suites.py::{test}'")
-    assert run.outcomes == {test: "failed"} and run.results[test]["damage"] and words in run.output
+    assert run.outcomes == {test: "failed"} and run.results[test]["damage"] and re.search(words, run.output)
 
 
 @pytest.mark.parametrize(("level", "tests"), [("standard", "no_bug"), ("full", "no_bug and huge")])

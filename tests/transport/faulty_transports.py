@@ -97,6 +97,14 @@ class ReleasesItsSourceEarly(FlushesNewestFirst):
         self.staged.append((self.far(local, remote, peer), local.array))
 
 
+class GetsThroughItsStaging(FlushesNewestFirst):
+    """A get uses the staging area in which puts wait for their flush."""
+
+    def get(self, local, remote, peer):
+        self.staged.clear()
+        super().get(local, remote, peer)
+
+
 class ClearsItsSource(Window):
     def put(self, local, remote, peer):
         super().put(local, remote, peer)

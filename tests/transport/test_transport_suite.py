@@ -52,6 +52,7 @@ def test_correct_transports_pass_whatever_they_do_not_promise(run):
         *(f"SocketChecks::test_{test}[send]" for test in TESTS),
         *(f"TestLifo::test_{test}[send-cuda-host]" for test in TESTS[:-1]),
         *(f"TestFlushesNewestFirst::test_{test}[{each}]" for test in TESTS[:-1] for each in ("put", "get")),
+        "TestFlushesNewestFirst::test_mixed[put]",
         *(f"TestLifo::{test}[send-cuda-host]" for test in SLOW),
         *(f"TestLazy::test_{test}[get]" for test in TESTS[:-1]),
         *(f"TestWindow::test_{test}[put]" for test in TESTS),
@@ -86,6 +87,7 @@ def test_each_bug_is_found_by_its_test_and_named(run):
         "Lifo::test_order[send]": "shifted",
         "FlushesSlowlyNewestFirst::test_order[put]": "unwritten",
         "ReversesAtOnce::test_order[put]": "stale",
+        "GetsThroughItsStaging::test_mixed[put]": "unwritten",
         "ClearsItsSource::test_lifetimes[put]": "zeros",
     }
     transports = dict.fromkeys(name.partition("::")[0] for name in bugs)

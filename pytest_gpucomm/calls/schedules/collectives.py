@@ -12,7 +12,7 @@ from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.payload.sweep import Shape
 from pytest_gpucomm.payload.values import MANTISSA_BITS
-from pytest_gpucomm.units import KiB
+from pytest_gpucomm.units import KiB, parse_size
 
 _BACK_TO_BACK = {"quick": 8, "standard": 16, "full": 64}
 _REPLAYS = 3
@@ -29,7 +29,8 @@ def each_size(work: CollectiveWork) -> Iterator[Batch]:
     for number, shape in enumerate(work.shapes(work.sizes, vary=True), 1):
         takes_all = shape.size <= SMALL or work.level == "full"
         for turn in range(number, number + work.variants) if takes_all else [0]:
-            yield Batch((work.call(shape, turn),))
+            # The root moves on with each size, so that each op meets each root.
+            yield Batch((replace(work.call(shape, turn), turn=turn + number * takes_all),))
 
 
 def in_place(work: CollectiveWork) -> Iterator[Batch]:
@@ -37,14 +38,15 @@ def in_place(work: CollectiveWork) -> Iterator[Batch]:
     if not work.promises.in_place:
         raise Unavailable("the collectives do not promise to work in place; if they do, set in_place = True")
     for batch in each_size(work):
-        yield Batch(tuple(replace(call, in_place=True) for call in batch.calls))
+        yield replace(batch, calls=tuple(replace(call, in_place=True) for call in batch.calls))
 
 
 def values(work: CollectiveWork) -> Iterator[Batch]:
     """Reduce terms from the whole range of the dtype, with each op.
 
     Some faults of a floating-point sum show in one pair of terms out of 100,000, so those sums get the most elements.
-    The seed also chooses a few small sizes, since libraries reduce small buffers and remainders by other code.
+    Libraries choose their algorithm by size, so the suite's smaller sizes are tried too. Below level `full`, the other
+    ops share those sizes among them.
     """
     is_float, itemsize = work.dtype in MANTISSA_BITS, work.payloads.reduction(work.dtype).itemsize
     for turn, op in enumerate(work.ops):
@@ -52,10 +54,17 @@ def values(work: CollectiveWork) -> Iterator[Batch]:
         nbytes = itemsize * (_ROUNDED_VALUES[work.level] if is_rounded else _EXACT_VALUES)
         largest = work.call(Shape(work.allowed_size(nbytes)))
         repeats = min(-(-nbytes // largest.span), _MOST_VALUE_CALLS)
-        for shape in *work.shapes([200, 16 * KiB + 5], vary=True), *[Shape(largest.size)] * repeats:
-            call = replace(work.call(shape, turn), full_range=True, accumulate=work.promises.accumulate)
-            compares_ranks = work.promises.same_bits and is_rounded and work.operation.name == "all_reduce"
-            yield Batch((call,), same_bits=compares_ranks)
+        sizes = [size for size in work.sizes if parse_size(size) < max(nbytes, 2 * SMALL)]
+        sizes = sizes if is_rounded or work.level == "full" else sizes[turn :: len(work.ops)]
+        shapes = [*work.shapes([200, 16 * KiB + 5, *sizes], vary=True), *[Shape(largest.size)] * repeats]
+        calls = [work.call(shape, turn) for shape in shapes]
+        if work.promises.in_place and work.operation.in_place:
+            calls += [replace(work.call(shape, turn), in_place=True) for shape in work.shapes(FEW_SIZES)]
+        compares_ranks = work.promises.same_bits and is_rounded and work.operation.name == "all_reduce"
+        for call in calls:
+            yield Batch(
+                (replace(call, full_range=True, accumulate=work.promises.accumulate),), same_bits=compares_ranks
+            )
 
 
 def mixed(work: CollectiveWork) -> Iterator[Batch]:
@@ -75,21 +84,23 @@ def mixed(work: CollectiveWork) -> Iterator[Batch]:
 
 
 def late_rank(work: CollectiveWork) -> Iterator[Batch]:
-    """Make many calls back to back, while one rank sleeps before two of them."""
+    """Make many calls back to back, while one rank sleeps before some of them."""
     count, shapes = _BACK_TO_BACK[work.level], work.shapes(FEW_SIZES)
     for number, shape in enumerate(shapes, 1):
         late = number % work.ranks
-        # A broadcast's root first runs ahead of the late rank, and in the second half is the late rank. A tiny call
-        # between larger calls finds scratch space that is cleared only as far as the previous call used it.
+        # The late rank is the root of the first call and of the second half. Between them, a punctual root runs ahead.
+        # A tiny call between larger calls finds scratch space that is cleared only as far as the previous call used it.
         calls = tuple(
             work.call(
-                shape, late + (slot < count // 2), slot=slot, size=work.allowed_size(1) if slot % 4 == 2 else None
+                shape, late + (0 < slot < count // 2), slot=slot, size=work.allowed_size(1) if slot % 4 == 2 else None
             )
             for slot in range(count)
         )
         delays: tuple[Delay, ...] = (Late(late, before=1), Late(late, before=count // 2 + 1))
-        held = (Held(late),) if shape is shape_to_hold(shapes) else ()
-        yield Batch(calls, delays + held, description=f"one of {count} back to back with rank {late} late")
+        first = Held(late) if shape is shape_to_hold(shapes) else Late(late)
+        yield Batch(
+            calls, (first, *delays), overwrite=True, description=f"one of {count} back to back with rank {late} late"
+        )
 
 
 def graph(work: CollectiveWork) -> Iterator[Batch]:

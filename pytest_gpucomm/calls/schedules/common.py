@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, product
 
-from pytest_gpucomm.calls.delays import Gated, Late, size_to_hold
-from pytest_gpucomm.calls.model import COLUMNS, Batch
+from pytest_gpucomm.calls.delays import Gated, Lagging, Late, size_to_hold
+from pytest_gpucomm.calls.memory import alignment_for
+from pytest_gpucomm.calls.model import COLUMNS, ArrayLayout, Batch
 from pytest_gpucomm.calls.promises import Promises
 from pytest_gpucomm.calls.schedules.workload import Workload
 from pytest_gpucomm.calls.transfers import PUT_NOTIFY
@@ -65,34 +66,48 @@ def lifetimes(work: Workload[Promises]) -> Iterator[Batch]:
 def long_run(work: Workload[Promises]) -> Iterator[Batch]:
     """Make so many small calls that a library's 8-bit counters wrap, and at `full` its 16-bit counters.
 
-    A wrapped counter lets a rank go on without its peer. That does harm only if the peer is behind, so a rank is late
-    at every 128th call, and at the call after it. Each of those calls starts a batch. In the middle of a batch, a
-    sleep would not delay the rank's GPU, for which the host has already queued many calls.
+    A wrapped counter lets a rank go on without its peer. That does harm only if the peer is behind. The counter may
+    start at any value, so one rank lags at every call. That rank also sleeps before every 128th call and before the
+    call after it, where a counter that started at 0 wraps. Each of those calls starts a batch, because in the middle
+    of a batch the other rank's GPU may be even further behind.
+
+    The lagging rank is the sender or the root, except around calls 768, 1,792 and so on, where it is the last rank.
     """
     (shape,) = work.shapes([64])
     calls = tuple(work.call(shape, slot=slot) for slot in range(max(_LONG_RUN_BATCHES)))
-    late, done = (Late(calls[0].ranks[-1]),), 0
+    done = 0
     for count in cycle(_LONG_RUN_BATCHES):
         if done >= _LONG_RUN[work.level]:
             return
-        description = f"among calls {done + 1:,} to {done + count:,} of a long run"
-        delays = late if done % 128 in (127, 0) else ()
+        rank = calls[0].ranks[-1 if round(done / 256) % 4 == 3 else 0]
+        delays = (Lagging(rank), Late(rank)) if done % 128 in (127, 0) else (Lagging(rank),)
+        description = f"among calls {done + 1:,} to {done + count:,} of a long run, with rank {rank} lagging"
         yield Batch(calls[:count], delays, optional=done >= _LONG_RUN["quick"], description=description)
         done += count
 
 
 def layouts(work: Workload[Promises]) -> Iterator[Batch]:
-    """Make calls on arrays that take every other element of their memory, and on transposed matrices."""
+    """Make calls on arrays that take every other element of their memory, and on transposed matrices.
+
+    Only the inputs, only the outputs, or both have the layout. If both are transposed, the two mistakes of a library
+    that ignores the strides cancel out.
+    """
     if not work.promises.strided:
         raise Unavailable("the object does not promise to take strided arrays; if it does, set strided = True")
     if work.operation.is_one_sided:
         raise Unavailable("needs a call that takes both ends as arrays, found a put or a get")
     for turn, shape in enumerate(work.shapes(FEW_SIZES)):
-        yield Batch((work.call(shape, turn),), layout="strided", description="on every other element of an array")
+        call, alignment = work.call(shape, turn), alignment_for(work.unit)
+        distance = (Batch((call,)).extent // alignment + 2) * alignment
         # A matrix needs whole rows, which the uneven parts of an all-to-all are not.
         size = shape.size - shape.size % (COLUMNS * work.unit)
-        if size >= work.allowed_size(1) and "src_sizes" not in work.operation.parameters:
-            yield Batch((work.call(shape, turn, size=size),), layout="transposed", description="on a transposed matrix")
+        has_rows = size >= work.allowed_size(1) and "src_sizes" not in work.operation.parameters
+        for arrays in "inputs and outputs", "inputs", "outputs":
+            description = f"whose {arrays} are every other element of an array"
+            yield Batch((call,), layout=ArrayLayout("strided", arrays, distance), description=description)
+            if has_rows:
+                layout = ArrayLayout("transposed", arrays, distance)
+                yield Batch((replace(call, size=size),), layout=layout, description=f"whose {arrays} are transposed")
 
 
 def huge(work: Workload[Promises]) -> Iterator[Batch]:
@@ -117,7 +132,7 @@ def for_race_search(work: Workload[Promises]) -> Iterator[Batch]:
 def _calls_in_a_row(work: Workload[Promises], shape: Shape, turn: int = 0) -> Batch:
     """Return a few calls in a row, which use the same buffers if the stream orders all access to those buffers."""
     shares = work.in_stream_order and not work.operation.is_one_sided
-    # All calls take one turn. Another turn could give other sizes, whose guards would lie within these buffers.
+    # All calls use one variant. Another variant of all_to_all_v has other sizes, so its guards would overwrite data.
     rounds = range(_CALLS_IN_A_ROW)
     calls = tuple(replace(work.call(shape, turn, slot=0 if shares else round), round=round) for round in rounds)
     return Batch(calls, shares_buffers=shares, overwrite=True)

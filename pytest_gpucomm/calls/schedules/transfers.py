@@ -3,13 +3,14 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 from pytest_gpucomm.calls.delays import AFTER_LAST_CALL, Gated, Held, Late
 from pytest_gpucomm.calls.model import Batch
 from pytest_gpucomm.calls.promises import TransportPromises
-from pytest_gpucomm.calls.schedules.common import shape_to_hold
+from pytest_gpucomm.calls.schedules.common import FEW_SIZES, shape_to_hold
 from pytest_gpucomm.calls.schedules.workload import Workload
+from pytest_gpucomm.calls.transfers import TRANSFERS
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.payload.sweep import Shape
 from pytest_gpucomm.units import KiB, MiB
@@ -59,6 +60,26 @@ def many_in_flight(work: TransportWork) -> Iterator[Batch]:
     for shape in work.shapes([40, 4 * KiB + 1, 256 * KiB + 7]):
         calls = tuple(work.call(shape, slot=slot) for slot in range(_IN_FLIGHT[work.level]))
         yield Batch(calls, ordered=work.promises.ordered, keeps_source=True)
+
+
+def mixed(work: TransportWork) -> Iterator[Batch]:
+    """Make a put or a get, and then the transport's other operations in both directions, while one rank lags.
+
+    The first call of a batch decides how the batch is completed, so puts appear only in a batch that starts with one.
+    """
+    operations = [
+        each for each in work.offered if each in TRANSFERS.values() and (work.operation.is_put or not each.is_put)
+    ]
+    if len(operations) < 2:
+        raise Unavailable("needs two operations or more to mix, found one")
+    first, shuffler = (work.operation, (0, 1)), work.shuffler()
+    others = [each for each in product(operations, [(0, 1), (1, 0)]) if each != first]
+    for shape, late in product(work.shapes(FEW_SIZES), (0, 1)):
+        calls = tuple(
+            replace(work.call(shape, ranks=ranks, slot=slot), operation=operation)
+            for slot, (operation, ranks) in enumerate([first, *shuffler.sample(others, len(others))])
+        )
+        yield Batch(calls, (Late(late, before=1),), description=f"among other operations with rank {late} late")
 
 
 def scattered_blocks(work: TransportWork) -> Iterator[Batch]:

@@ -11,7 +11,7 @@ _Suite = TypeVar("_Suite", bound=type)
 # `full` level runs all of those tests for every collective.
 _STANDARD_FOR_ALL_REDUCE = ("test_stream_order", "test_values", "test_lifetimes", "test_long_run", "test_races")
 _COLLECTIVES_NOT_AT_QUICK = ("test_reduce", "test_gather", "test_scatter", "test_mixed", *_STANDARD_FOR_ALL_REDUCE)
-_TRANSFERS_NOT_AT_QUICK = ("test_completion", "test_lifetimes", "test_long_run")
+_TRANSFERS_NOT_AT_QUICK = ("test_completion", "test_mixed", "test_lifetimes", "test_long_run")
 
 
 def collective_levels(suite: _Suite) -> _Suite:
