@@ -31,8 +31,11 @@ class TransportSuite(Suite, TransportPromises):
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         """Run each test once for each of the class's `operations`."""
+        operations = self._chosen_operations()
+        if metafunc.function is TransportSuite.test_mixed and "send" not in operations:
+            operations = ("put",)  # The test of puts also makes the gets.
         if "operation" in metafunc.fixturenames:
-            metafunc.parametrize("operation", self._chosen_operations())
+            metafunc.parametrize("operation", operations)
         if metafunc.function is TransportSuite.test_route:
             names = listed(self.route)
             metafunc.parametrize("route", [self.route and names], ids=["+".join(map(str, names))])
