@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -47,6 +48,7 @@ def bare_rate(runner, size):
     batch = Batch(tuple(work.call(Shape(size), ranks=ranks) for ranks in groups))
     engine.allocate(size)
     calls, count, seconds = engine._lay_out(batch, 1), 1, 0
+    together = getattr(engine.adapter.target, "together", nullcontext)
     for local in calls:
         local.prepare()
     with engine._registered(batch, calls):
@@ -56,7 +58,8 @@ def bare_rate(runner, size):
             for _ in range(count):
                 if len(in_flight) == IN_FLIGHT:
                     wait_for(in_flight.popleft(), engine.progress)
-                in_flight.append(engine._other_than_stream([engine.adapter.start(local) for local in calls]))
+                with together():
+                    in_flight.append(engine._other_than_stream([engine.adapter.start(local) for local in calls]))
             engine._wait([handle for handles in in_flight for handle in handles])
             engine._wait(engine.adapter.flush([1 - engine.group.rank]))
             taken = max(engine.group.allgather(time.perf_counter() - started, engine.progress))
@@ -96,7 +99,7 @@ class TestNccl(_AllReduce, NcclSuite):
 
 class TestNcclMessages(_Rates, TransportSuite):
     memory, operations, ordered = "cuda", ("send",), True
-    bare_sizes = (64 * MiB,)
+    bare_sizes = (64 * MiB, 256 * MiB)
 
     @pytest.fixture
     def transport(self, nccl_comm):

@@ -118,7 +118,7 @@ class Checker:
             if not local.call.operation.is_transfer:
                 local.failures += _damaged_guards(local)
             elif batch.keeps_source and local.inputs:
-                local.failures += _damaged_source(local.inputs[0]) or _damaged_guards(local)
+                local.failures += damaged_source(local.inputs[0]) or _damaged_guards(local)
         if batch.pool and not any(local.failures for local in calls):
             _check_gaps(dst[: batch.pool], calls)
         context = list(filter(None, [batch.description, "in stream order" if in_stream_order else ""]))
@@ -238,7 +238,7 @@ def _damaged_guards(local: LocalCall) -> list[Corruption]:
     return failures
 
 
-def _damaged_source(part: Part) -> list[Corruption]:
+def damaged_source(part: Part) -> list[Corruption]:
     """Check that a transfer left its source alone."""
     try:
         if not _holds_its_data(part):  # A passing `check` would count these bytes in the report.

@@ -1,5 +1,7 @@
 """Libraries that get exactly one call wrong, after every slot of `test_sustained` has been used once."""
 
+import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -66,6 +68,7 @@ class TestGet(_Transport):
 
 
 class TestSum(BoardSuite):
+    ops = ("sum",)
     operations, max_size, memory, on_stream = ("all_reduce",), 4096, "cuda", AllOnStream
 
     @pytest.fixture(autouse=True)
@@ -112,10 +115,53 @@ class TestOnlyQueues(_Sum):
         return collectives
 
 
-class TestClearsItsInput(_Sum):
+class TestQueuesLater(_Sum):
+    """Sound collectives whose handle is done once it has queued the work on the stream."""
+
+    memory = "cuda"
+
     @staticmethod
     def on_stream(board, gpu):
-        def clearing(method):
-            return lambda dst, src, *more: (method(dst, src, *more), src.array[-4:].fill(0x7F))[0]
+        def later(method):
+            return lambda *arguments: SimpleNamespace(done=lambda: method(*arguments) is None)
 
-        return SimpleNamespace(all_reduce=clearing(board.all_reduce), all_gather=clearing(board.all_gather))
+        inner = AllOnStream(board, gpu)
+        return SimpleNamespace(stream=inner.stream, **{name: later(getattr(inner, name)) for name in _Sum.operations})
+
+
+class TestClearsItsInput(_Sum):
+    """Sound collectives that begin to overwrite their source after some calls. `wrong_call` also has a wrong result."""
+
+    wrong_call = None
+
+    def on_stream(self, board, gpu):
+        numbers = itertools.count(1)
+
+        def call(method, dst, src, *more):
+            method(dst, src, *more)
+            src.array[-4:] = 0x7F if (number := next(numbers)) > 2 else src.array[-4:]
+            dst.array[3] ^= 0x40 * (number == self.wrong_call)
+
+        return SimpleNamespace(**{name: partial(call, getattr(board, name)) for name in _Sum.operations})
+
+
+class TestClearsAndIsWrong(TestClearsItsInput):
+    wrong_call = 3
+
+
+class TestStrayWrite(_Transport):
+    """One put changes a byte of its source, or the byte after its source, once it has delivered the right data."""
+
+    operations = ("put",)
+
+    @pytest.fixture(params=[100, 4096], ids=["source", "guard"])
+    def transport(self, gpu_group, request):
+        window, numbers = Window(gpu_group), itertools.count(1)
+
+        def put(local, remote, peer):
+            Window.put(window, local, remote, peer)
+            if next(numbers) == 2 and gpu_group.rank == 0:
+                np.lib.stride_tricks.as_strided(local.array, (4097,))[request.param] ^= 1
+
+        window.put = put
+        return window

@@ -42,8 +42,18 @@ def test_four_calls_are_in_flight_and_every_byte_counts(planted):
 
 @pytest.mark.parametrize("call", ["all_reduce-float32", "all_gather"])
 def test_what_the_suites_allow_a_collective_does_not_fail(planted, call):
-    assert planted[f"TestOnlyQueues::test_sustained[{call}]"]["outcome"] == "passed"
-    assert planted[f"TestClearsItsInput::test_sustained[{call}]"]["outcome"] == "skipped"
+    for suite in "TestOnlyQueues", "TestQueuesLater", "TestClearsItsInput":
+        assert planted[f"{suite}::test_sustained[{call}]"]["outcome"] == "passed"
+    assert "overwrites its src" in planted[f"TestClearsItsInput::test_sustained[{call}]"]["notes"][0]
+    wrong = planted[f"TestClearsAndIsWrong::test_sustained[{call}]"]
+    assert wrong["outcome"] == "failed" and len(wrong["damage"]) == 2  # one on each rank
+
+
+@pytest.mark.parametrize(("where", "words"), [("source", "the source of the transfer"), ("guard", "past the end")])
+def test_a_stray_write_at_a_source_fails_and_is_not_blamed_on_the_link(planted, where, words):
+    (result,) = (each for name, each in planted.items() if name.startswith("TestStrayWrite") and where in name)
+    assert result["outcome"] == "failed" and words in result["message"]
+    assert not any(path.get("load", {}).get("errors") or path.get("failed_checks") for path in result["paths"])
 
 
 def test_the_built_in_tests_count_every_injected_fault(tmp_path):

@@ -1,6 +1,7 @@
 """The adapter through which the suites call NCCL."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import pytest
@@ -41,6 +42,9 @@ class NcclAdapter:
 
     def reduce(self, dst: Buffer, src: Buffer, dtype: str, op: str, root: int) -> Stream:
         return self._queue("reduce", dst, src, dtype, op, root)
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.comm.group(wait=False)
 
     def progress(self) -> None:
         self.comm.check_errors()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_args
@@ -287,13 +287,17 @@ class NcclComm:
             self.native.reduceScatter(*arguments, handle)
 
     @contextmanager
-    def group(self) -> Iterator[None]:
+    def group(self, *, wait: bool = True) -> Iterator[None]:
         """Collect the calls of a `with` block, and start them together at the end of the block.
 
         An exchange needs a group, since a send would otherwise wait for a receive that has not yet been called. At the
         end of the block, the host waits for the calls that were given no stream.
+
+        Args:
+            wait: With False, the host waits neither for the GPU's earlier work nor for the calls. Give each call a
+                stream in that case.
         """
-        with self._on(None), self._grouped():
+        with self._on(None) if wait else nullcontext(), self._grouped():
             yield
 
     def check_errors(self) -> None:
