@@ -60,8 +60,9 @@ def _target(arch: str, nvshmem: bool) -> str:
     """Return the architecture to compile for, so that the code runs on a GPU of architecture `arch`.
 
     Machine code also runs on the later minor versions of its major version. NVSHMEM's library has machine code for
-    few minor versions, so a kernel that needs the library takes the earliest one. Other kernels take the latest one
-    that NVRTC knows. If NVRTC knows none, the target is PTX, such as compute_90, which the driver compiles further.
+    few minor versions, so a kernel that links with NVSHMEM is compiled for the lowest minor version, such as sm_100 for
+    sm_103. Other kernels are compiled for the highest minor version that NVRTC knows. If NVRTC does not know the major
+    version, the target is PTX, such as compute_90, which the driver compiles further.
     """
     wanted, known = int(arch.removeprefix("sm_").rstrip("af")), nvrtc.nvrtcGetSupportedArchs()[1]
     if wanted < min(known):

@@ -98,7 +98,7 @@ def _cupy(gpu: RawGpu, target: int, stream: int, dst: int, src: int, nbytes: int
 
 
 _NO_BATCH = "needs cuMemcpyBatchAsync, found a driver or cuda-bindings without it; it came with CUDA 12.8"
-_NO_TMA = "needs TMA, found a GPU below compute capability 9.0"
+_NO_TMA = "needs TMA, found a GPU below compute capability 9.0, or one of 12.0 with an NVRTC before 12.8"
 
 _VIAS = (
     Via("memcpy", _memcpy, blocking=True, on_stream="memcpy_async", local=True),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
+from cuda.bindings import nvrtc
 
 from pytest_gpucomm.device.compile import machine_code
 from pytest_gpucomm.device.cuda_calls import checked
@@ -52,7 +53,8 @@ class CudaDriver(CudaSharing):
             needed = max(_FIRST_WITH_BATCHES, cu.CUDA_VERSION // 1000 * 1000)
             return hasattr(cu, "cuMemcpyBatchAsync") and int(checked(cu.cuDriverGetVersion)) >= needed
         if name == "tma":
-            return self._attribute(device, "COMPUTE_CAPABILITY_MAJOR") >= 9
+            major = self._attribute(device, "COMPUTE_CAPABILITY_MAJOR")
+            return major >= 9 and (major < 12 or nvrtc.nvrtcVersion()[1:] >= (12, 8))  # tma.cu gives the reason.
         value = self._attribute(device, _ATTRIBUTES[name])
         return value & 1 if name == "pool_fd" else value  # In this mask of handle types, bit 0 is file descriptors.
 

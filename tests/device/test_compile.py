@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import pytest_gpucomm
 from pytest_gpucomm.device import compile as compilation
+from pytest_gpucomm.device import cuda
 
 PACKAGE = Path(pytest_gpucomm.__file__).parent
 SOURCE = 'extern "C" __global__ void nothing() {}'
@@ -82,3 +84,13 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx_but_no_nvshmem(tmp_path):
 
 def test_tma_loads_are_not_emulated_on_sm_120():
     assert b"syscall" not in compilation.machine_code((PACKAGE / "device/tma.cu").read_text(), "sm_120", False)
+
+
+@pytest.mark.parametrize(
+    ("major", "nvrtc_version", "has_tma"),
+    [(8, (13, 0), False), (9, (12, 6), True), (12, (12, 6), False), (12, (12, 8), True)],
+)
+def test_tma_is_not_offered_where_the_gpu_would_emulate_the_load(monkeypatch, major, nvrtc_version, has_tma):
+    monkeypatch.setattr(cuda.nvrtc, "nvrtcVersion", lambda: (0, *nvrtc_version))
+    driver = SimpleNamespace(_attribute=lambda device, name: major)
+    assert cuda.CudaDriver.attribute(driver, 0, "tma") == has_tma
