@@ -81,7 +81,8 @@ def long_run(work: Workload[Promises]) -> Iterator[Batch]:
             return
         rank = calls[0].ranks[-1 if round(done / 256) % 4 == 3 else 0]
         delays = (Lagging(rank), Late(rank)) if done % 128 in (127, 0) else (Lagging(rank),)
-        description = f"among calls {done + 1:,} to {done + count:,} of a long run, with rank {rank} lagging"
+        position = f"among calls {done + 1:,} to {done + count:,}" if count > 1 else f"as call {done + 1:,}"
+        description = f"{position} of a long run, with rank {rank} lagging"
         yield Batch(calls[:count], delays, optional=done >= _LONG_RUN["quick"], description=description)
         done += count
 
