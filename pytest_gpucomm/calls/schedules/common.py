@@ -80,7 +80,8 @@ def long_run(work: Workload[Promises]) -> Iterator[Batch]:
         if done >= _LONG_RUN[work.level]:
             return
         rank = calls[0].ranks[-1 if round(done / 256) % 4 == 3 else 0]
-        delays = (Lagging(rank), Late(rank)) if done % 128 in (127, 0) else (Lagging(rank),)
+        period = 128 if done < _LONG_RUN["standard"] else 4096  # By then, an 8-bit counter has wrapped many times.
+        delays = (Lagging(rank), Late(rank)) if done % period in (period - 1, 0) else (Lagging(rank),)
         position = f"among calls {done + 1:,} to {done + count:,}" if count > 1 else f"as call {done + 1:,}"
         description = f"{position} of a long run, with rank {rank} lagging"
         yield Batch(calls[:count], delays, optional=done >= _LONG_RUN["quick"], description=description)
