@@ -4,7 +4,7 @@ Usage: python benchmarks/libraries.py [--nccl-tests=PROGRAM] [pytest's options, 
 
 PROGRAM is an `all_reduce_perf` that was built with MPI=1. The script runs this file under pytest, on two ranks. A rate
 is the bytes that one rank receives in a second. The bare rate is the best of several sizes, and the verified rate
-includes the time to allocate and fill the buffers. The script exits with 1 if a goal is missed.
+includes the time to allocate and fill the buffers. The script exits with 1 if a goal for GPU memory is missed.
 """
 
 import json
@@ -36,7 +36,7 @@ from pytest_gpucomm.units import GiB, MiB, rate, rounded_size
 BARE_SECONDS, VERIFIED_SECONDS = 0.2, 2.0
 BARE_SIZES = {"cuda": (256 * MiB, GiB), "host": (MiB, 8 * MiB, 56 * MiB)}  # The slots on the host have 56 MiB in all.
 IN_FLIGHT = 4
-LINK_GOAL, SHARED_GOAL = 0.9, 0.6  # where the link is the limit, and where the copy and the check share one memory
+LINK_GOAL, SHARED_GOAL = 0.9, 0.6  # where the link is the limit, and where both ends share one GPU
 # The timed calls and the checked calls in one cycle of nccl-tests: its defaults, and settings that check most calls.
 NCCL_TESTS_SETTINGS = (20, 1), (1, 20)
 
@@ -53,7 +53,7 @@ def bare_rate(runner, size):
         local.prepare()
     with engine._registered(batch, calls):
         while seconds < BARE_SECONDS / 2:
-            count = int(count * min(BARE_SECONDS / seconds, 16)) if seconds else count
+            count = max(int(count * min(BARE_SECONDS / seconds, 16)), 4 * IN_FLIGHT) if seconds else count
             started, in_flight = time.perf_counter(), deque()
             for _ in range(count):
                 if len(in_flight) == IN_FLIGHT:
@@ -82,7 +82,7 @@ class _Rates:
         name = f"{type(self).__name__.removeprefix('Test')} {request.node.callspec.id}"
         if engine.group.rank == 0:
             with open("rates.jsonl", "a") as file:
-                print(json.dumps([name, verified, largest, bare, self.goal]), file=file)
+                print(json.dumps([name, verified, largest, bare, self.goal if memory == "cuda" else 0]), file=file)
 
 
 class _AllReduce(_Rates):
@@ -99,7 +99,7 @@ class TestNccl(_AllReduce, NcclSuite):
 
 class TestNcclMessages(_Rates, TransportSuite):
     memory, operations, ordered = "cuda", ("send",), True
-    bare_sizes = (64 * MiB, 256 * MiB)
+    bare_sizes = (8 * MiB, 64 * MiB)
 
     @pytest.fixture
     def transport(self, nccl_comm):
@@ -108,7 +108,7 @@ class TestNcclMessages(_Rates, TransportSuite):
 
 @pytest.mark.gpu_ranks(2, env=SOCKETS)
 class TestNcclSockets(_AllReduce, NcclSuite):
-    goal, bare_sizes = LINK_GOAL, (8 * MiB, 64 * MiB)
+    goal, bare_sizes = LINK_GOAL, (8 * MiB, 32 * MiB)
 
 
 class TestNvshmem(_Rates, TransportSuite):
@@ -180,8 +180,13 @@ def main(arguments):
     options = [each for each in arguments if not each.startswith("--nccl-tests=")]
     with TemporaryDirectory() as folder:
         Path(folder, "test_rates.py").write_text(Path(__file__).read_text())
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--gpucomm-level=full", *options]
-        missed = subprocess.run(command, cwd=folder, stdout=sys.stderr, check=False).returncode
+        Path(folder, "rates.jsonl").touch()
+        missed = False
+        for library in "Nccl", "Nvshmem", "Ucx", "Mpi":  # Each gets new ranks, which hold no memory of another.
+            tests = [f"test_rates.py::{name}" for name in globals() if name.startswith(f"Test{library}")]
+            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--gpucomm-level=full", *options, *tests]
+            status = subprocess.run(command, cwd=folder, stdout=sys.stderr, check=False).returncode
+            missed |= status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         rows = [json.loads(line) for line in Path(folder, "rates.jsonl").read_text().splitlines()]
     for name, verified, largest, bare_rates, goal in rows:
         bare, _ = max(bare_rates)

@@ -76,6 +76,8 @@ class SustainedEngine(CallEngine):
                 with ring.registered():
                     batches = self._run_bursts(ring, batches, deadline, damage)
         self.group.barrier(self.progress)  # Every rank has now ended its registrations.
+        for memory in self._memories:  # An idle rank would otherwise keep the slots until its next test.
+            memory.free_all()
         if damage:
             stand_for(damage[0], damage)
             raise damage[0]
@@ -142,7 +144,8 @@ class SustainedEngine(CallEngine):
             for size in sorted(set(map(work.allowed_size, self._wanted_sizes(work))))
         ]
         room = self.sweep.measure_room(self._memories, [(batches[0].size, SLOTS * slot_stride(batches[0]))])
-        batches = [batch for batch in batches if SLOTS * slot_stride(batch) <= room]
+        # NVSHMEM's heap never shrinks, and UCX keeps a peer's freed memory mapped. So leave room for later tests.
+        batches[1:] = [batch for batch in batches[1:] if SLOTS * slot_stride(batch) <= room / 2]
         self.allocate(SLOTS * slot_stride(batches[-1]))
         self._checker.homes = self.group.allgather(self.src.home, self.progress)
         return batches

@@ -114,6 +114,13 @@ class TestOnlyQueues(_Sum):
         del (collectives := AllOnStream(board, gpu)).stream
         return collectives
 
+    @pytest.fixture(autouse=True)
+    def _frees_its_slots(self, gpu_group):
+        gpu_group.device.synchronize()
+        before = gpu_group.device.free_memory()
+        yield
+        assert gpu_group.device.free_memory() == before
+
 
 class TestQueuesLater(_Sum):
     """Sound collectives whose handle is done once it has queued the work on the stream."""
