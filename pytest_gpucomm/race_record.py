@@ -21,6 +21,8 @@ class GpuWork(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stream: str = ""  # such as "stream 0x5a10" or "the default stream"; empty for the host's own work
     name: str = ""  # such as "copy to the host" or "kernel fill"; empty for the host's own work
     line: str = ""  # the line of the user's Python that issued it, such as "test_kv.py:41"
+    called_from: str = ""  # the line of the test that led to `line`, if `line` is in a helper
+    library_line: str = ""  # the line of an installed library's Python that issued it, if any
 
 
 class KernelAccess(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -85,7 +87,7 @@ def describe_race(race: Race) -> str:
     lines.append(
         "The overtaking work does not wait for the delayed operation."
         if other
-        else "Some later work depends on the delayed operation, and does not wait for it."
+        else "Some later work does not wait for the delayed operation, unless the test asserts on elapsed time."
     )
     return "\n".join(lines)
 
@@ -119,12 +121,16 @@ def _describe_process(operation: GpuWork) -> str:
 
 
 def _describe_operation(operation: GpuWork) -> str:
-    place = ", ".join(filter(None, [_describe_process(operation), operation.stream, operation.line]))
-    return f"{place}: {operation.name}"
+    place = ", ".join(filter(None, [_describe_process(operation), operation.stream, _describe_line(operation)]))
+    return f"{place}: {operation.name}" + (f", issued by {operation.library_line}" if operation.library_line else "")
+
+
+def _describe_line(work: GpuWork) -> str:
+    return f"{work.line} (called from {work.called_from})" if work.called_from else work.line
 
 
 def _describe_overtaker(other: GpuWork, delayed: GpuWork) -> str:
     if other.name:
         return _describe_operation(other)
     is_same_process = (other.rank, other.process) == (delayed.rank, delayed.process)
-    return f"the host{'' if is_same_process else f' of {_describe_process(other)}'}, at {other.line}"
+    return f"the host{'' if is_same_process else f' of {_describe_process(other)}'}, at {_describe_line(other)}"

@@ -7,6 +7,7 @@ order of their process ids, which is the order in which they were started.
 
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from pytest_gpucomm.system import call_in_forked_children
 
 _FOLDER = "GPUCOMM_RERUN_FOLDER"
 _STARTUP = str(Path(__file__).with_name("startup"))
+_PYTHON_AND_FLAGS = re.compile(r"\b(python[\d.]*|torchrun)(?P<flags>( -\w+)*)( |$)")
 
 
 class ChildTracer(Tracer):
@@ -81,6 +83,8 @@ def tracer_with_children(rerun: Rerun, rank: int, test_file: str) -> Iterator[Tr
         _running.append(tracer := ChildTracer(*arguments))
         stack.callback(_running.clear)
         yield tracer
+        if (folder / "foreign").exists():  # from `startup/sitecustomize.py`
+            tracer.note_gap("A child process was not searched, because its Python cannot import pytest_gpucomm.")
         for file in sorted(folder.glob("*.steps"), key=lambda file: int(file.stem)):
             with file.open("rb") as parts, suppress(EOFError, pickle.UnpicklingError):
                 while True:
@@ -126,15 +130,19 @@ def _note_hidden_child(event: str, arguments: tuple[Any, ...]) -> None:
     A new process may have other flags or another environment. A child of multiprocessing's fork server is a copy of
     that server, which started before the rerun.
     """
-    if event == "socket.connect" and _running:
+    if not _running:
+        return
+    if event == "socket.connect":
         if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver":
             _running[0].note_gap('A child process was not searched. Use the start method "spawn", not "forkserver".')
-    elif event == "subprocess.Popen" and _running:
-        executable, command, _, environment = arguments
-        is_python = os.path.basename(os.fsdecode(executable)).startswith(("python", "torchrun"))
+    elif event == "subprocess.Popen":
+        _, command, _, environment = arguments
         path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
-        if is_python and (_STARTUP not in path or not {"-I", "-E", "-S"}.isdisjoint(command[1:2])):
-            _running[0].note_gap("A child process was not searched, because it did not inherit PYTHONPATH.")
+        python = _PYTHON_AND_FLAGS.search(" ".join(map(os.fsdecode, command)))
+        if python and (_STARTUP not in path or not set("IES").isdisjoint(python["flags"])):
+            _running[0].note_gap("A child process was not searched, because it lacks or ignores the rank's PYTHONPATH.")
+    elif event == "os.putenv" and arguments[0] == b"PYTHONPATH" and _STARTUP not in os.fsdecode(arguments[1]):
+        _running[0].note_gap("The test replaced PYTHONPATH, so no child that it started afterwards was searched.")
 
 
 sys.addaudithook(_note_hidden_child)

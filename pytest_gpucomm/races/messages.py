@@ -6,7 +6,8 @@ from msgspec import Struct
 
 # work: a kernel, copy, memset or graph launch. order: a stream records or waits for an event.
 # wait: the host waits for the GPU. line: the host starts a line of the user's Python.
-StepRole = Literal["work", "order", "wait", "line"]
+# nodes: the host reads or changes the nodes of a graph.
+StepRole = Literal["work", "order", "wait", "line", "nodes"]
 AccessKind = Literal["load", "store", "atomic"]
 
 MAX_STRETCH = 3  # On a GPU that is shared with other processes, a hold may last up to this many times its delay.
@@ -45,6 +46,8 @@ class TracedStep(NamedTuple):
     is_kernel: bool = False
     opaque: bool = False  # The kernel does not communicate, so its loads and stores are not searched.
     captured: bool = False  # The operation was captured into a CUDA graph.
+    called_from: str = ""  # the line of the test that led to `line`, if `line` is in a helper
+    library_line: str = ""  # the line of an installed library's Python that took the step, if any
 
 
 class SeenAccess(NamedTuple):

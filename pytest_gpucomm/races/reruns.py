@@ -16,6 +16,7 @@ from pytest_gpucomm.races.messages import Rerun, RerunTrace
 
 SHORTEST_DELAY = 0.01  # Seconds. This is long enough for a peer that shares the GPU to get its time slice.
 MAX_HOLDS = 64  # per rerun; this keeps a rerun's total delay far below any library's timeout
+LONGEST_DELAY = MAX_HOLDS * SHORTEST_DELAY  # of all the holds in one rerun together
 
 # The significance level. It is the probability that five random failures in ten runs are exactly the five delayed runs.
 _CHANCE = 1 / comb(10, 5)

@@ -6,19 +6,23 @@ a kernel's warps would expose the same stream race again.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.race_record import GpuWork, KernelAccess, Race, RaceSearch
 from pytest_gpucomm.races import streams, warps
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
 from pytest_gpucomm.races.overtakers import find_overtaker
-from pytest_gpucomm.races.reruns import Confirmation, NotRepeatable, RerunRanks, Reruns, Unsearchable
+from pytest_gpucomm.races.reruns import LONGEST_DELAY, Confirmation, NotRepeatable, RerunRanks, Reruns, Unsearchable
 from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import counted
 
 _NEW_PROCESSES = "In a child process, the first launch of each kernel waits for the GPU, which can hide a race."
+_WORKS_ON_NODES = "Operations inside graphs were not delayed, because the test reads or changes the nodes of a graph."
+_LONG_PAUSE = f"A process paused for longer than the longest delay, {LONGEST_DELAY:.1f} s, which can hide a race."
 
 
 def search_for_races(ranks: RerunRanks, first_run_seconds: float, progress: Callable[[str], None]) -> RaceSearch:
@@ -64,18 +68,25 @@ class _Searcher:
             self.record.gaps.append("Some delays were not placed, because the test's operations differ between runs.")
 
     def _search_streams(self, trace: RerunTrace) -> None:
+        if any(step.role == "nodes" for step in trace.steps):
+            trace = replace(trace, steps=[step for step in trace.steps if not step.captured])
+            self.record.gaps.append(_WORKS_ON_NODES)
+        if streams.has_long_pause(trace):
+            self.record.gaps.append(_LONG_PAUSE)
         every_stream = streams.traced_streams(trace)
         chosen = streams.worth_searching(every_stream)
         self.record.streams = len(chosen)
         self.record.operations = sum(len(stream.operations) for stream in chosen)
         self.record.delay_points = sum(len(stream.points) for stream in chosen)
         if left_out := len(every_stream) - len(chosen):
-            self.record.gaps.append(f"The search left out {counted(left_out, 'stream')} with the same code as others.")
+            self.record.gaps.append(
+                f"The search left out {counted(left_out, 'stream')} whose code other streams run too."
+            )
         found: list[tuple[TracedStep, Race]] = []
         for number, stream in enumerate(chosen, 1):
             self._progress(f"stream {number} of {len(chosen)}")
             suspect = streams.find_suspect(stream, trace, self._reruns)
-            if not suspect or any(suspect.step.site.code == step.site.code for step, _ in found):
+            if not suspect or any(_place(suspect.step) == _place(step) for step, _ in found):
                 continue
             if race := self._confirm_operation(suspect):
                 found.append((suspect.step, race))
@@ -107,7 +118,7 @@ class _Searcher:
             return
         self.record.kernels = len({access.launch.name for access in survey.accesses})
         self.record.accesses = len({(access.launch.name, access.offset) for access in survey.accesses})
-        self._reruns.undelayed(Rerun(patched=patched))  # The survey's duration included the patching.
+        self._reruns.seconds = self._reruns.control(Rerun(patched=patched)).seconds  # The survey included the patching.
         self._progress(f"inside {counted(self.record.kernels, 'kernel')}")
         for rerun, group in warps.find_suspects(survey, patched, self._reruns):
             if not (confirmation := self._reruns.confirm(rerun)):
@@ -129,7 +140,11 @@ class _Searcher:
 
     def _note_unconfirmed(self) -> None:
         failure = self._reruns.last_failure
-        self.record.gaps.append(f"A delayed rerun failed, but too rarely to tell a race from chance: {failure}")
+        self.record.gaps.append(f"Only a few delayed reruns failed. The test is flaky, or has a rare race: {failure}")
+
+
+def _place(step: TracedStep) -> Hashable:
+    return step.site.code, step.called_from
 
 
 def _one_for_each_race(found: list[tuple[TracedStep, Race]]) -> list[Race]:
@@ -140,7 +155,10 @@ def _one_for_each_race(found: list[tuple[TracedStep, Race]]) -> list[Race]:
     when their failure messages are the same.
     """
     in_order = [race for _, race in sorted(found, key=lambda pair: pair[0].time)]
-    return list({race.overtaken_by.line if race.overtaken_by else race.failure: race for race in in_order}.values())
+    merged: dict[Hashable, Race] = {}
+    for race in in_order:
+        merged[(other.line, other.called_from) if (other := race.overtaken_by) else race.failure] = race
+    return list(merged.values())
 
 
 def _race(
@@ -165,4 +183,12 @@ def _race(
 def _work(step: TracedStep) -> GpuWork:
     name = f"kernel {readable_name(step.site.name)}" if step.is_kernel else step.site.name
     name += ", captured in a graph" if step.captured else ""
-    return GpuWork(rank=step.site.rank, process=step.site.process, stream=step.stream, name=name, line=step.line)
+    return GpuWork(
+        rank=step.site.rank,
+        process=step.site.process,
+        stream=step.stream,
+        name=name,
+        line=step.line,
+        called_from=step.called_from,
+        library_line=step.library_line,
+    )

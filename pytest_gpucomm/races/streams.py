@@ -17,11 +17,10 @@ from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, TracedStep
-from pytest_gpucomm.races.reruns import MAX_HOLDS, SHORTEST_DELAY, Reruns
+from pytest_gpucomm.races.reruns import LONGEST_DELAY, MAX_HOLDS, SHORTEST_DELAY, Reruns
 
 _Item = TypeVar("_Item")
 
-_DELAY_OF_A_RERUN = MAX_HOLDS * SHORTEST_DELAY  # the longest total delay of all the holds in one rerun
 _HOLDS_FOR_A_TEST = 256  # A test's streams share this number of holds, but each stream may use at least MAX_HOLDS.
 _IDLE_PERIODS_OF_PEERS = 2  # for each stream
 _HOLDS_WHILE_A_PEER_IDLES = 4  # in each of those periods
@@ -114,15 +113,40 @@ def _affordable(operations: list[TracedStep], points: list[int], share: int) -> 
 def _passes(stream: TracedStream, trace: RerunTrace) -> Iterator[tuple[list[int], float]]:
     """Yield the delay points and the delay for each rerun of a stream, starting with the stream's last points."""
     # Ideally, each hold lasts longer than the rest of the test. The limit on a rerun's total delay may shorten it.
-    affordable = max(_DELAY_OF_A_RERUN / 2 / len(stream.points), SHORTEST_DELAY)
+    affordable = max(LONGEST_DELAY / 2 / len(stream.points), SHORTEST_DELAY)
     delay = round(min(SHORTEST_DELAY + trace.ended - stream.operations[0].time, affordable), 3)
     for end in range(len(stream.points), 0, -MAX_HOLDS):
         yield stream.points[max(0, end - MAX_HOLDS) : end], delay
     if needed := _delays_across_idle_times(stream.operations, trace, delay):
         longest_first = sorted(needed, key=lambda index: -needed[index])
         longest = needed[longest_first[0]]
-        yield sorted(longest_first[: int(_DELAY_OF_A_RERUN / longest)]), round(longest, 3)
+        yield sorted(longest_first[: int(LONGEST_DELAY / longest)]), round(longest, 3)
     yield from _passes_while_a_peer_idles(stream.operations, trace, delay)
+    yield from _pass_with_few_long_holds(stream.operations, trace, delay)
+
+
+def _pass_with_few_long_holds(
+    operations: list[TracedStep], trace: RerunTrace, delay: float
+) -> Iterator[tuple[list[int], float]]:
+    """In a small test whose many holds were short, spend the rerun's whole delay on a few holds.
+
+    A hold delays all the operations that follow it until the host next waits for the GPU. So the holds go in front of
+    the first operations after such waits: one for each place in the code, as far back as the delay lasts.
+    """
+    if sum(step.role == "work" for step in trace.steps) > _HOLDS_FOR_A_TEST:
+        return
+    issuer, times = operations[0].site.issuer, [step.time for step in operations]
+    waits = (step.time for step in trace.steps if step.role == "wait" and step.site.issuer == issuer)
+    starts = sorted({0, *(bisect_left(times, wait) for wait in waits)} - {len(times)})
+    starts = sorted(ends_first(each)[0] for each in grouped_by(starts, lambda index: operations[index].site.code))
+    seconds = min(SHORTEST_DELAY + trace.ended - times[0], LONGEST_DELAY / 2)
+    if seconds > 2 * delay:
+        yield starts[-int(LONGEST_DELAY / seconds) :], round(seconds, 3)
+
+
+def has_long_pause(trace: RerunTrace) -> bool:
+    """Return whether a process resumed after a pause that no hold can outlast."""
+    return any(end < trace.ended for _, end in _idle_periods(trace, LONGEST_DELAY))
 
 
 def _idle_periods(trace: RerunTrace, delay: float) -> Iterator[tuple[float, float]]:
@@ -146,11 +170,11 @@ def _passes_while_a_peer_idles(
     for start, end in _idle_periods(trace, delay):
         points = range(bisect_right(times, start), bisect_left(times, end) - 1)[:_HOLDS_WHILE_A_PEER_IDLES]
         resumes = end < trace.ended
-        if resumes and points and delay < (needed := end - times[points[0]] + SHORTEST_DELAY) <= _DELAY_OF_A_RERUN:
+        if resumes and points and delay < (needed := end - times[points[0]] + SHORTEST_DELAY) <= LONGEST_DELAY:
             periods.append((needed, list(points)))
     for needed, indices in sorted(periods, reverse=True)[:_IDLE_PERIODS_OF_PEERS]:
-        seconds = min(1.5 * needed, _DELAY_OF_A_RERUN)  # The peer may resume later in the next run.
-        count = int(_DELAY_OF_A_RERUN / seconds)
+        seconds = min(1.5 * needed, LONGEST_DELAY)  # The peer may resume later in the next run.
+        count = int(LONGEST_DELAY / seconds)
         for first in range(0, len(indices), count):
             yield indices[first : first + count], round(seconds, 3)
 
@@ -165,7 +189,7 @@ def _delays_across_idle_times(operations: list[TracedStep], trace: RerunTrace, d
     for _, end in _idle_periods(trace, delay):
         index = bisect_left(operations, end, key=lambda step: step.time) - 1
         seconds = end - operations[index].time + SHORTEST_DELAY
-        if index >= 0 and delay < seconds <= _DELAY_OF_A_RERUN:
+        if index >= 0 and delay < seconds <= LONGEST_DELAY:
             needed[index] = max(seconds, needed.get(index, 0))
     return needed
 

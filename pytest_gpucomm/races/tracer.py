@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pytest_gpucomm.races.messages import MAX_STRETCH, Rerun, RerunTrace, StepRole, StepSite, TracedStep
 from pytest_gpucomm.races.symbols import only_computes
@@ -42,6 +42,15 @@ class RaceBackend(Protocol):
         """Undo what the reruns of a search have left behind, before another test runs."""
 
 
+class _Caller(NamedTuple):
+    """Where a thread is in Python. `TracedStep` describes the three lines."""
+
+    line: str
+    called_from: str
+    library_line: str
+    is_own_check: bool  # whether the user's line called one of our own data checks
+
+
 class Tracer:
     def __init__(self, rerun: Rerun, rank: int, test_file: str) -> None:
         self.rerun = rerun
@@ -62,15 +71,17 @@ class Tracer:
         self, name: str, role: StepRole, stream: str = "", *, is_kernel: bool = False, captured: bool = False
     ) -> StepSite:
         """Record a step that this thread is about to take, and return its site. The rerun may pause the thread here."""
-        line, is_own_check = self._caller(sys._getframe(1))
+        caller = self._caller(sys._getframe(1))
+        line = caller.line
         with self._lock:
             site = StepSite(self.rank, self.process, name, line, self._occurrences[name, line])
             self._occurrences[name, line] += 1
         if site in self.rerun.paused:
             time.sleep((MAX_STRETCH + 1) * self.rerun.delay)
-        shown = line or self._caller(sys._current_frames().get(self._thread))[0]
-        opaque = is_kernel and (is_own_check or _only_computes(name))
-        self.record(TracedStep(site, role, stream, time.time(), shown, is_kernel, opaque, captured))
+        shown = line or self._caller(sys._current_frames().get(self._thread)).line
+        opaque = is_kernel and (caller.is_own_check or _only_computes(name))
+        lines = caller.called_from, caller.library_line
+        self.record(TracedStep(site, role, stream, time.time(), shown, is_kernel, opaque, captured, *lines))
         return site
 
     def record(self, step: TracedStep) -> None:
@@ -104,26 +115,39 @@ class Tracer:
             self.step("", "line")
         return self._on_line
 
-    def _caller(self, frame: FrameType | None) -> tuple[str, bool]:
-        """Return the innermost line of the user's Python, and whether that line called one of our own data checks."""
-        is_own_check = False
-        while frame:
-            file = frame.f_code.co_filename
-            if self._is_users(file):
-                return f"{os.path.basename(file)}:{frame.f_lineno}", is_own_check
+    def _caller(self, frame: FrameType | None) -> _Caller:
+        """Walk the stack outwards: through libraries to the user's Python, and from there to the test."""
+        library_line, is_own_check = "", False
+        while frame and not self._is_users(file := frame.f_code.co_filename):
+            if not library_line and _is_installed(file) and not file.startswith(_PACKAGE):
+                library_line = _line_of(frame)
             is_own_check = is_own_check or file.startswith(_OWN_CHECKS)
             frame = frame.f_back
-        return "", is_own_check
+        if not frame:
+            return _Caller("", "", "", is_own_check)
+        line, called_from = _line_of(frame), ""
+        while frame := frame.f_back:
+            if frame.f_code.co_filename == self.test_file:
+                called_from = _line_of(frame)
+        return _Caller(line, "" if called_from == line else called_from, library_line, is_own_check)
 
     def _is_users(self, file: str) -> bool:
         return file == self.test_file or not _is_library(file)
 
 
+def _line_of(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in file for folder in ("site-packages", "dist-packages"))
+
+
 @cache
 def _is_library(file: str) -> bool:
-    is_installed = any(f"{os.sep}{folder}{os.sep}" in file for folder in ("site-packages", "dist-packages"))
     is_cython = file.endswith((".pyx", ".pxd"))
-    return (is_installed or is_cython or file.startswith(_LIBRARIES)) and not file.startswith(_OWN_TESTS)
+    return (_is_installed(file) or is_cython or file.startswith(_LIBRARIES)) and not file.startswith(_OWN_TESTS)
 
 
 _only_computes = cache(only_computes)

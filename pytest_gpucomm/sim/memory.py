@@ -76,14 +76,14 @@ class AddressSpace:
 
         As on a GPU, the block may be freed memory that has not been cleared. Reusing memory is also faster.
         """
-        for block in reversed(self._spare):
-            if block.data.size == nbytes:
-                self._spare.remove(block)
-                block.device = device
-                if observers:  # A rerun must not find the last run's right answer here.
-                    block.data.fill(0xFF)
-                return self.add(block)
-        return self.add(MemoryBlock.new(nbytes, device))
+        if block := next((spare for spare in reversed(self._spare) if spare.data.size == nbytes), None):
+            self._spare.remove(block)
+            block.device = device
+        else:
+            block = MemoryBlock.new(nbytes, device)
+        if observers:  # A rerun of the search for races must not find the right answer here, even if that is zero.
+            block.data.fill(0xFF)
+        return self.add(block)
 
     def add(self, block: MemoryBlock) -> int:
         self.blocks[block.base] = block

@@ -28,7 +28,7 @@ def exchange(cuda_ipc, gpu_group, gpu_payloads):
 
 
 def test_racy(exchange):
-    exchange(waits=False)
+    exchange(waits=False)  # calls
 
 
 def test_fixed(exchange):
@@ -45,9 +45,35 @@ def test_not_repeatable(gpu_device):
 
 
 @pytest.mark.gpu_ranks(1, fresh=True)
-def test_needs_new_processes(gpu_device):
-    assert next(runs) == 0
-    gpu_device.alloc(8)
+def test_needs_new_processes(gpu_device, gpu_payloads):
+    gpu_payloads.get().poison(buffer := gpu_device.alloc(8))
+    if next(runs) == 0:
+        gpu_payloads.get().fill(buffer)
+    gpu_payloads.get().check(buffer)
+
+
+first_data = []
+
+
+def test_keeps_its_first_data(gpu_device, gpu_payloads):
+    gpu_payloads.get().fill(buffer := gpu_device.alloc(64))
+    first_data.append(buffer.read())
+    buffer.write(first_data[0])
+    gpu_payloads.get().check(buffer)
+
+
+def test_damaged_once_under_a_delay(gpu_device, gpu_payloads):
+    gpu_payloads.get().fill(buffer := gpu_device.alloc(64))
+    with open("count", "a") as file:
+        if file.write(".") and file.tell() == 3:  # The first run and the trace come before the first delayed rerun.
+            buffer.write(bytes(64))
+    gpu_payloads.get().check(buffer)
+
+
+def test_new_memory_is_overwritten(gpu_device):
+    size = 1000 + next(runs)  # No freed block has this size.
+    with open("new-memory", "w") as file:
+        file.write(gpu_device.alloc(size).read()[:2].hex())
 
 
 def test_skips_in_a_rerun(gpu_device):

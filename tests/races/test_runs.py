@@ -27,13 +27,15 @@ def test_only_the_race_and_the_broken_tests_fail(searched):
         "test_racy",
         "test_fails_anyway",
         "test_damaged_in_a_rerun",
+        "test_damaged_once_under_a_delay",
     }
 
 
 def test_the_failure_names_both_sides_of_the_race(searched):
     message = searched.results["test_racy"]["message"].splitlines()
     assert message[0].startswith("Race: the test fails whenever this operation is delayed by")
-    assert message[1] == f"  delayed    rank 0, the default stream, test_cases.py:{line_of('# delayed')}: kernel fill"
+    place = f"test_cases.py:{line_of('# delayed')} (called from test_cases.py:{line_of('# calls')})"
+    assert message[1] == f"  delayed    rank 0, the default stream, {place}: kernel fill"
     assert message[2].startswith(f"  overtaken  by rank 1, the default stream, test_cases.py:{line_of('# overtakes')}")
     assert "gpu_races(False)" in message[-1]
 
@@ -44,7 +46,12 @@ def test_the_evidence_is_that_of_the_first_run(searched):
         assert (result["bytes_verified"], result.get("damage", [])) == (4096, [])
 
 
-def test_damage_in_a_rerun_with_no_delay_is_the_tests_failure(searched):
+def test_a_rerun_does_not_find_zeros_in_new_memory(searched):
+    assert (searched.folder / "new-memory").read_text() == "ffff"
+
+
+def test_damage_that_no_race_explains_is_the_tests_failure(searched):
+    assert searched.kinds("test_damaged_once_under_a_delay") == {"zeros"}
     assert searched.kinds("test_damaged_in_a_rerun") == {"unwritten"}
 
 
@@ -71,13 +78,14 @@ def test_the_report_and_junit_say_what_was_searched(searched):
     assert searches["test_left_out"] is searches["test_fails_anyway"] is None
     assert searches["TestState::test_each_run_has_a_new_instance"]["status"] == "searched"
     assert searches["test_needs_new_processes"]["status"] == "searched"
+    assert "passes only with the payloads' data of its first run" in searches["test_keeps_its_first_data"]["reason"]
     assert searches["test_skips_in_a_rerun"]["reason"] == "the test skipped itself in a rerun"
     assert 'name="gpucomm.races" value="1 race in' in (searched.folder / "junit.xml").read_text()
 
 
 def test_the_summary_names_the_tests_that_were_not_searched_and_counts_those_with_no_gpu_work(searched):
     assert "test_cases.py::test_not_repeatable could not be searched for races" in searched.output
-    assert "Found 1 race in 4 tests: searched" in searched.output
+    assert "Found 1 race in 5 tests: searched" in searched.output
     assert "2 tests issued no GPU work to search for races." in searched.output
 
 

@@ -96,6 +96,36 @@ def test_a_long_loop_on_the_host_does_not_lengthen_the_search():
     assert reruns(500) == reruns(1)
 
 
+def test_a_reader_that_lags_behind_many_short_steps_is_outlasted():
+    model = Model()
+    model.add("t.py:1", role="wait", name="host wait")
+    written = model.add("t.py:2")
+    for _ in range(30):
+        model.add("t.py:3", role="wait", name="host wait")
+        model.add("t.py:3")
+        model.add("t.py:3", rank=1, after=0.008)
+    model.fails = lambda rerun: written in rerun.held and rerun.delay > 0.24
+    assert [race.delayed.line for race in model.search().found] == ["t.py:2"]
+
+
+def test_a_pause_that_no_delay_outlasts_is_reported():
+    model = Model()
+    model.add("t.py:1")
+    model.add("t.py:2", after=0.75)
+    model.add("t.py:3")
+    assert model.search().gaps == ["A process paused for longer than the longest delay, 0.6 s, which can hide a race."]
+
+
+def test_no_hold_is_captured_if_the_test_works_on_the_nodes_of_a_graph():
+    model = Model()
+    captured, launch = model.add("t.py:1"), model.add("t.py:3", name="graph launch")
+    model.steps[0] = model.steps[0]._replace(captured=True)
+    model.add("t.py:4", "", "nodes", name="cuGraphExecUpdate")
+    model.fails = lambda rerun: captured in rerun.held
+    search = model.search()
+    assert not search.found and "nodes of a graph" in search.gaps[0] and launch in model.reruns[1].held
+
+
 def test_two_races_are_two_findings_and_the_same_race_on_two_ranks_is_one():
     model = Model()
     for rank in 0, 1:

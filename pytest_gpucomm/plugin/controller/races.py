@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from pytest_gpucomm.errors import Unavailable
 from pytest_gpucomm.machine.install import install_command
 from pytest_gpucomm.machine.topology import WINDOWS
 from pytest_gpucomm.plugin import compat
@@ -71,18 +72,19 @@ def search_test(runner: Runner, plan: Plan, job: Job, execution: Execution) -> N
     execution.races = ranks.search(sum(report.duration for report in execution.reports))
     runner.end_reruns(plan.item, job, any_failed=bool(ranks.tracebacks))
     plan.item.config.stash[_RERUN_FILES] = {*plan.item.config.stash.get(_RERUN_FILES, ()), plan.item.path}
-    if ranks.damaged:  # No delay caused this damage, so it may be a hardware fault.
+    if found := execution.races.found:
+        _fail(plan.item, execution, found, ranks.tracebacks.get(found[0].failure, ""))
+    elif ranks.damaged:  # No race explains this damage, so it may be a hardware fault.
         execution.reports, execution.races = ranks.damaged.reports, None
         execution.evidence.add(ranks.damaged.evidence)
-        execution.evidence.note("the damage was found when the search for races ran the test again, with no delay")
-    elif found := execution.races.found:
-        _fail(plan.item, execution, found, ranks.tracebacks.get(found[0].failure, ""))
+        execution.evidence.note("the damage was found in a rerun of the search for races, but no delay reproduces it")
 
 
 class _PooledRanks:
     def __init__(self, runner: Runner, plan: Plan, job: Job) -> None:
         self.tracebacks: dict[str, str] = {}  # the tracebacks of the reruns that failed, keyed by their first line
-        # a rerun with no delay that found damage before any other rerun had failed
+        # The first rerun that failed, if one of our checks found damage in it. Damage in a later rerun does not count,
+        # because the failed rerun may have caused it, for example by leaving a message unread.
         self.damaged: Execution | None = None
         self._runner, self._item, self._job = runner, plan.item, job
         self._count = 0
@@ -90,16 +92,30 @@ class _PooledRanks:
         self._started = self._shown = time.monotonic()
 
     def search(self, first_run_seconds: float) -> RaceSearch:
-        if not self._job.fresh:
-            return search_for_races(self, first_run_seconds, self._set_activity)
-        # The test asks for fresh processes, but reused ones are faster and have their kernels loaded already. So reuse
-        # the processes if the test passes twice in them.
-        self._job = replace(self._job, fresh=False)
-        with suppress(Unsearchable):
-            self._job = replace(self._job, fresh=any(self.run(Rerun(), self._job.timeout).failure for _ in range(2)))
         if self._job.fresh:
-            self.replace()
-        return search_for_races(self, first_run_seconds, self._set_activity)
+            # The test asks for fresh processes, but reused ones are faster and have their kernels loaded already. So
+            # reuse the processes if the test passes twice in them.
+            self._job = replace(self._job, fresh=False)
+            if not all(self._passes(repetition) for repetition in (1, 2)):
+                self.replace()
+                self._job = replace(self._job, fresh=True)
+        search = search_for_races(self, first_run_seconds, self._set_activity)
+        if self.damaged and search.status == "not_searched" and self._needs_the_first_data():
+            self.damaged, search.reason = None, "the test passes only with the payloads' data of its first run"
+        return search
+
+    def _needs_the_first_data(self) -> bool:
+        """Return whether the test fails only because a rerun has new payloads, as it would if it cached their bytes."""
+        self.replace()
+        return all(self._passes(0) and not self._passes(repetition) for repetition in (1, 2, 3))
+
+    def _passes(self, repetition: int) -> bool:
+        """Run the test with no delay, outside the search. Repetition 0 has the payloads' data of the first run."""
+        self._count += 1
+        job = replace(self._job, rerun=Rerun(), repetition=repetition)
+        with suppress(Unavailable):
+            return all(report.passed for report in self._runner.rerun(self._item, job, job.timeout)[0].reports)
+        return False
 
     def run(self, rerun: Rerun, timeout: float) -> RerunResult:
         self._count += 1
@@ -110,7 +126,7 @@ class _PooledRanks:
             return RerunResult("", trace, seconds)
         if unpassed.skipped and not (hasattr(unpassed, "wasxfail") and self._item.get_closest_marker("xfail")):
             raise Unsearchable("the test skipped itself in a rerun")
-        if execution.evidence.unexpected and rerun == Rerun() and not self.tracebacks:
+        if execution.evidence.unexpected and not self.tracebacks:
             self.damaged = execution
         crash = getattr(unpassed.longrepr, "reprcrash", None)
         failure = ((crash.message if crash else unpassed.longreprtext).splitlines() or ["it failed"])[0][:_MAX_FAILURE]

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from cuda.bindings import driver as cu
 
@@ -33,7 +34,7 @@ from pytest_gpucomm.races.cuda.driver_calls import (
 from pytest_gpucomm.races.cuda.library import sanitizer_library
 from pytest_gpucomm.races.cuda.patches import KernelPatches
 from pytest_gpucomm.races.messages import StepSite
-from pytest_gpucomm.races.reruns import MAX_HOLDS, SHORTEST_DELAY
+from pytest_gpucomm.races.reruns import LONGEST_DELAY
 from pytest_gpucomm.races.tracer import Tracer
 
 
@@ -51,12 +52,14 @@ class CudaBackend:
     def __init__(self) -> None:
         if not (library := sanitizer_library()):
             raise Unavailable("needs the Compute Sanitizer API, found none")
-        # Streams that share one of the GPU's hardware queues wait for each other, which would hide their races.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+        # Streams that share one of the GPU's hardware queues wait for each other, which would hide their races. The
+        # clients of an MPS server share about 120 queues, so a fourth client that asked for 32 could not start.
+        is_under_mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8" if is_under_mps else "32")
         self._tracer: Tracer | None = None
         self._thread = _ThreadState()
         self._contexts: dict[int, SearchedContext] = {}
-        self._updates_graphs = False
+        self._captured_holds = 0  # how many times the holds inside graphs may spin in this rerun, in each context
         self._sanitizer = api.Sanitizer(library, self._on_callback)
         self._patches = KernelPatches(self._sanitizer)
         # CUDA unloads its modules after Python has shut down, when a callback can no longer run.
@@ -65,11 +68,11 @@ class CudaBackend:
     def begin(self, tracer: Tracer) -> None:
         self._follow_modules(True)
         rerun = tracer.rerun
-        captured_holds = max(len(rerun.held), int(MAX_HOLDS * SHORTEST_DELAY / rerun.delay)) if rerun.held else 0
+        self._captured_holds = max(len(rerun.held), int(LONGEST_DELAY / rerun.delay)) if rerun.held else 0
         with self._own_calls():
             self._patches.begin(rerun, tracer.rank, self._live_contexts())
             for context in self._live_contexts():
-                context.allow_captured_holds(captured_holds)
+                context.allow_captured_holds(self._captured_holds)
         self._tracer = tracer
         self._enable_callbacks(True)
 
@@ -92,7 +95,6 @@ class CudaBackend:
                     tracer.note_gap(gap)
 
     def rest(self) -> None:
-        self._updates_graphs = False
         with self._own_calls():
             self._patches.rest()
         self._follow_modules(False)
@@ -152,8 +154,7 @@ class CudaBackend:
         elif callback_id in DRIVER_CALLS:
             self._before_call(tracer, DRIVER_CALLS[callback_id], call)
         elif callback_id in GRAPH_UPDATES:
-            self._updates_graphs = True
-            tracer.note_gap("Operations inside graphs were not delayed, because the test works on graph nodes.")
+            tracer.step(GRAPH_UPDATES[callback_id], "nodes")
 
     def _before_call(self, tracer: Tracer, known: DriverCall, call: api.CallbackData) -> None:
         if known.role == "wait":
@@ -168,7 +169,7 @@ class CudaBackend:
         is_kernel = known.name == KERNEL
         name = _kernel_symbol(known.kernel(call.functionParams)) if is_kernel else known.name
         site = tracer.step(name, known.role, _stream_name(stream, context), is_kernel=is_kernel, captured=captured)
-        if site in tracer.rerun.held and not (captured and self._updates_graphs):
+        if site in tracer.rerun.held:
             if is_kernel:
                 _load_kernel(known.kernel(call.functionParams))
             context.hold(stream, tracer.rerun.delay, captured=captured)
@@ -194,7 +195,7 @@ class CudaBackend:
             mode = checked(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 with current(handle):
-                    self._contexts[handle] = SearchedContext(handle)
+                    self._contexts[handle] = SearchedContext(handle, self._captured_holds)
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
         return self._contexts[handle]

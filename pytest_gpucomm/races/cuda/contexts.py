@@ -18,7 +18,7 @@ OVERWRITING_BYTE = 0xFF  # As a float of any width it is NaN, and as an integer 
 class SearchedContext:
     """The search's resources in one CUDA context. That context must be current when this object is created."""
 
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, captured_holds: int) -> None:
         self.handle = handle
         self._id = int(checked(cu.cuCtxGetId, handle))
         self.device = int(checked(cu.cuCtxGetDevice))
@@ -27,7 +27,7 @@ class SearchedContext:
         self._hold = checked(cu.cuModuleGetFunction, module, b"gpucomm_hold")
         self._stream = checked(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._uses_left = int(checked(cu.cuMemAlloc, 4))
-        self.allow_captured_holds(0)
+        self.allow_captured_holds(captured_holds)
 
     @property
     def is_alive(self) -> bool:

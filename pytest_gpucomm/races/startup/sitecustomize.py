@@ -11,5 +11,8 @@ with suppress(ImportError):
     import_module("sitecustomize")  # the installation's own `sitecustomize`, which this file shadows
 sys.modules.setdefault("sitecustomize", _this_module)
 
-with suppress(ImportError):  # The child may be another Python, which lacks this package.
+try:
     import_module("pytest_gpucomm.races.children").follow_this_child()
+except ImportError:  # The child is another Python, which lacks this package. The rank reports that.
+    with suppress(KeyError, OSError):
+        open(os.path.join(os.environ["GPUCOMM_RERUN_FOLDER"], "foreign"), "w").close()
