@@ -136,7 +136,7 @@ def _untested(report: Report) -> list[Line]:
     for suite, results in suites.items():
         names = dict.fromkeys(name for result in results for name in result.untested)
         lines.append((f"Not promised by {suite.rpartition('::')[2]}, so not tested: {', '.join(names)}.", "plain"))
-    return capped(lines, MAX_NOTES, "suites with untested calls")
+    return capped(lines, MAX_PROBLEMS, "suites, whose lists are in the field `untested` of the JSON report")
 
 
 def _soak(report: Report) -> Iterator[Line]:
