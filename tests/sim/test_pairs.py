@@ -98,7 +98,7 @@ def test_the_drivers_limit_of_peers_skips():
     pair = pair_on(crowded, 0, 9)
     for peer in range(1, 9):
         pair.src.driver.enable_peer_access(0, peer)
-    with pytest.raises(Unavailable, match="driver's limit"), pair.peer_access("src_to_dst"):
+    with pytest.raises(Unavailable, match="most peers allowed"), pair.peer_access("src_to_dst"):
         pass
 
 
