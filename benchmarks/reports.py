@@ -74,6 +74,7 @@ def fleet(folder: Path) -> float:
     for each in (before := folder / "before"), (after := folder / "after"):
         each.mkdir()
     write_fleet(standard_report(folder), before, after)
+    os.sync()  # Otherwise the kernel would still be writing the reports while they are judged.
     start = os.times()
     options = f"--baseline={before}", "--require=driver>=580", f"--html={folder / 'fleet.html'}", "--json"
     seconds, printed = timed("fleet", after, *options)

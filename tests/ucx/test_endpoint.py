@@ -23,7 +23,7 @@ def test_a_users_tests_and_the_built_in_ones_pass_on_host_memory(tmp_path):
     run = run_cases(tmp_path, "endpoint_cases.py", options, UCX_RNDV_THRESH="16384")
     assert run.status == 0 and set(run.outcomes.values()) == {"passed"}
     built_in = [result for result in run.results.values() if result["family"] == "ucx"]
-    assert len(built_in) == 40 and all(result["bytes_verified"] for result in built_in)
+    assert len(built_in) == 41 and all(result["bytes_verified"] for result in built_in)
     assert len(run.results) - len(built_in) == 39
     assert run.results["test_the_kernel_agrees_with_the_route[fallback-tag]"]["routes"] == {"tag host": "tcp"}
     details = run.results["test_the_kernel_agrees_with_the_route[fallback-tag]"]["route_details"]
