@@ -86,6 +86,12 @@ class CallEngine:
                 self._round += batch.rounds
         self.group.barrier(self.progress)  # Every rank has now checked its last call, and so reports what it found.
         self.sweep.finish()
+        # Python frees host memory after the test. An idle rank would keep its GPU memory until its next test.
+        for memory in self._memories:
+            if isinstance(memory.place, Gpu):
+                memory.free_all()
+        if self._copies:
+            self._copies.free()
 
     def allocate(self, nbytes: int) -> None:
         """Give the engine a new source buffer and a new destination buffer. The earlier buffers stay allocated."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 from pytest_gpucomm.calls.adapter import Adapter
 from pytest_gpucomm.calls.model import Batch, LocalCall
@@ -34,8 +35,10 @@ class CallMemory:
 
     def free_all(self) -> None:
         """Free the buffers that did not come from the adapter. Host memory goes once nothing else refers to it."""
+        self.place.synchronize()
         while self._kept:
-            self._kept.pop().free()
+            with suppress(BadInput):  # The adapter has shared this buffer through `cuda_ipc`, which now keeps it.
+                self._kept.pop().free()
 
     def alloc(self, size: int, /) -> Buffer:
         margin = self._alignment
@@ -86,3 +89,6 @@ class ResultCopies:
     def recycle(self) -> None:
         """Let the next batch's copies overwrite those of this batch."""
         self._used = 0
+
+    def free(self) -> None:
+        self._buffer.free()

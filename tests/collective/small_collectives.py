@@ -148,6 +148,13 @@ class TestOnStream(BoardSuite):
     graphs = True
     on_stream = OnStream
 
+    def test_all_reduce(self, suite_runner, gpu_group):
+        """The suite frees its buffers at the end, so that an idle rank holds no GPU memory."""
+        used = partial(gpu_group.device.driver.space.used, gpu_group.device.index)
+        before = used()
+        super().test_all_reduce(suite_runner)
+        assert used() <= before
+
 
 @pytest.mark.gpu_ranks(2)
 @only_tests("test_stream_order", "test_mixed")
