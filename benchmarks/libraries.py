@@ -134,7 +134,7 @@ class TestUcxCuda(_Ucx):
 class TestUcxCudaStaged(_Ucx):
     """UCX stages a get of CUDA memory through the host."""
 
-    memory, operations, goal, bare_sizes = "cuda", ("get",), LINK_GOAL, (4 * MiB,)
+    memory, operations, goal, bare_sizes = "cuda", ("get",), LINK_GOAL, (MiB, 4 * MiB)
 
 
 class TestUcxHost(_Ucx):
@@ -143,7 +143,7 @@ class TestUcxHost(_Ucx):
 
 @pytest.mark.gpu_ranks(2, env={"UCX_TLS": "tcp,cuda_copy"})
 class TestUcxCudaOverTcp(_Ucx):
-    memory, goal, bare_sizes = "cuda", LINK_GOAL, (4 * MiB,)
+    memory, goal, bare_sizes = "cuda", LINK_GOAL, (MiB, 4 * MiB)
 
 
 class TestMpiHostMessages(_Rates, UsesMpi, TransportSuite):

@@ -42,7 +42,7 @@ SLOTS = 7
 MOST_SLOTS = 17
 
 _FIRST_ON_HOST, _LARGEST_ON_HOST = 256 * KiB, 8 * MiB  # NumPy takes too long to fill larger slots.
-_FIRST_ON_GPU, _LARGEST_IN_SOAK = 4 * MiB, GiB
+_FIRST_ON_GPU, _LARGEST_IN_SOAK = MiB, GiB
 _GROWTH_SHARE = 0.25  # of the remaining time, which filling larger slots and their first burst may take
 _BURST_SECONDS = 0.5
 

@@ -9,8 +9,10 @@ import pytest
 from collective.small_collectives import AllOnStream, Board, BoardSuite
 from transport.small_transports import Handle, Window
 
-from pytest_gpucomm import TransportSuite
+from pytest_gpucomm import Buffer, TransportSuite
+from pytest_gpucomm.calls.background import HostChecks
 from pytest_gpucomm.calls.checks import Checker
+from pytest_gpucomm.device.raw_gpu import RawGpu
 from pytest_gpucomm.suite.selection import only_tests
 
 FAULTY_CALL = 9
@@ -120,6 +122,23 @@ class TestOnlyQueues(_Sum):
         before = gpu_group.device.free_memory()
         yield
         assert gpu_group.device.free_memory() == before
+
+
+class TestOwnMemory(_Sum):
+    """Sound collectives whose `alloc` gives GPU memory in the form that another library's array takes."""
+
+    memory = "cuda"
+
+    def on_stream(self, board, gpu):
+        def alloc(nbytes):
+            return Buffer(RawGpu(gpu.driver, gpu.index), (whole := gpu.alloc(nbytes)).ptr, nbytes, whole.owner)
+
+        (collectives := AllOnStream(board, gpu)).alloc = alloc
+        return collectives
+
+    @pytest.fixture(autouse=True)
+    def _host_cannot_read_it(self, monkeypatch):
+        monkeypatch.delattr(HostChecks, "start")  # On the simulator it could.
 
 
 class TestQueuesLater(_Sum):

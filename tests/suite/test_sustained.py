@@ -42,7 +42,7 @@ def test_four_calls_are_in_flight_and_every_byte_counts(planted):
 
 @pytest.mark.parametrize("call", ["all_reduce-float32", "all_gather"])
 def test_what_the_suites_allow_a_collective_does_not_fail(planted, call):
-    for suite in "TestOnlyQueues", "TestQueuesLater", "TestClearsItsInput":
+    for suite in "TestOnlyQueues", "TestOwnMemory", "TestQueuesLater", "TestClearsItsInput":
         assert planted[f"{suite}::test_sustained[{call}]"]["outcome"] == "passed"
     assert "overwrites its src" in planted[f"TestClearsItsInput::test_sustained[{call}]"]["notes"][0]
     wrong = planted[f"TestClearsAndIsWrong::test_sustained[{call}]"]
