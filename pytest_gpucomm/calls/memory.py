@@ -53,6 +53,11 @@ class CallMemory:
             raise BadInput(f"{method} gave {whole!r}: set memory = 'cuda' on the class")
         if whole.place.index is None and isinstance(self.place, Gpu) and not self.place.driver.simulated:
             raise BadInput(f"{method} gave {whole!r}, but the class says memory = 'cuda'")
+        if whole.place.index is not None and not isinstance(whole.place, Gpu):
+            # Another library's array comes with a `RawGpu`, which cannot create the streams that some checks need.
+            if whole.place.index != self.place.index:
+                raise BadInput(f"{method} gave {whole!r}, but this rank uses {self.place}")
+            whole = Buffer(self.place, whole.ptr, whole.nbytes, whole.owner)
         return whole[margin : margin + size].guarded()
 
 
