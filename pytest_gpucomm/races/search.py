@@ -16,10 +16,18 @@ from pytest_gpucomm.race_record import GpuWork, KernelAccess, Race, RaceSearch
 from pytest_gpucomm.races import streams, warps
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
 from pytest_gpucomm.races.overtakers import find_overtaker
-from pytest_gpucomm.races.reruns import LONGEST_DELAY, Confirmation, NotRepeatable, RerunRanks, Reruns, Unsearchable
+from pytest_gpucomm.races.reruns import (
+    LONGEST_DELAY,
+    Confirmation,
+    NotRepeatable,
+    RerunRanks,
+    Reruns,
+    Unsearchable,
+)
 from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import counted
 
+_QUICK_TRACE = 0.5  # Seconds. A test that is this quick is traced twice.
 _NEW_PROCESSES = "In a child process, the first launch of each kernel waits for the GPU, which can hide a race."
 _WORKS_ON_NODES = "Operations inside graphs were not delayed, because the test reads or changes the nodes of a graph."
 _LONG_PAUSE = f"A process paused for longer than the longest delay, {LONGEST_DELAY:.1f} s, which can hide a race."
@@ -52,9 +60,11 @@ class _Searcher:
         self._patched: frozenset[str] = frozenset()
 
     def run(self) -> None:
-        failure, trace, _ = self._reruns.undelayed(Rerun())
-        if failure:
-            raise NotRepeatable(failure)
+        trace = self._trace()
+        if trace.steps and self._reruns.seconds < _QUICK_TRACE:
+            # PyTorch hands out the streams of a pool in turn. So in one run of many, two of a test's streams are the
+            # same stream, and a race between them cannot show.
+            trace = max(self._trace(), trace, key=lambda each: len(streams.traced_streams(each)))
         if any(step.site.process for step in trace.steps):
             self.record.gaps.append(_NEW_PROCESSES)
         self._search_streams(trace)
@@ -66,6 +76,12 @@ class _Searcher:
             self.record.gaps.append(f"{counted(len(failures), 'further run')} with no delay failed too: {failures[0]}")
         if self._reruns.missed_holds and not self.record.found:
             self.record.gaps.append("Some delays were not placed, because the test's operations differ between runs.")
+
+    def _trace(self) -> RerunTrace:
+        failure, trace, _ = self._reruns.undelayed(Rerun())
+        if failure:
+            raise NotRepeatable(failure)
+        return trace
 
     def _search_streams(self, trace: RerunTrace) -> None:
         if any(step.role == "nodes" for step in trace.steps):

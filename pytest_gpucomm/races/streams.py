@@ -24,7 +24,7 @@ _Item = TypeVar("_Item")
 _HOLDS_FOR_A_TEST = 256  # A test's streams share this number of holds, but each stream may use at least MAX_HOLDS.
 _IDLE_PERIODS_OF_PEERS = 2  # for each stream
 _HOLDS_WHILE_A_PEER_IDLES = 4  # in each of those periods
-_QUICK_RERUN = 0.15  # seconds
+_QUICK_RERUN = 0.2  # seconds
 _FEW_OPERATIONS = 16  # On a stream with at most this many operations, every operation gets a hold.
 # The number of streams to search among those that run the same code in one process. A loop that creates a stream in
 # each iteration produces many such streams.
@@ -121,20 +121,20 @@ def _passes(stream: TracedStream, trace: RerunTrace) -> Iterator[tuple[list[int]
         longest_first = sorted(needed, key=lambda index: -needed[index])
         longest = needed[longest_first[0]]
         yield sorted(longest_first[: int(LONGEST_DELAY / longest)]), round(longest, 3)
-    yield from _passes_while_a_peer_idles(stream.operations, trace, delay)
-    yield from _pass_with_few_long_holds(stream.operations, trace, delay)
+    # The remaining passes add several reruns for each stream, which only a small test can afford.
+    if sum(step.role == "work" for step in trace.steps) <= _HOLDS_FOR_A_TEST:
+        yield from _passes_while_a_peer_idles(stream.operations, trace, delay)
+        yield from _pass_with_few_long_holds(stream.operations, trace, delay)
 
 
 def _pass_with_few_long_holds(
     operations: list[TracedStep], trace: RerunTrace, delay: float
 ) -> Iterator[tuple[list[int], float]]:
-    """In a small test whose many holds were short, spend the rerun's whole delay on a few holds.
+    """If the stream's many holds were short, spend the rerun's whole delay on a few holds.
 
     A hold delays all the operations that follow it until the host next waits for the GPU. So the holds go in front of
     the first operations after such waits: one for each place in the code, as far back as the delay lasts.
     """
-    if sum(step.role == "work" for step in trace.steps) > _HOLDS_FOR_A_TEST:
-        return
     issuer, times = operations[0].site.issuer, [step.time for step in operations]
     waits = (step.time for step in trace.steps if step.role == "wait" and step.site.issuer == issuer)
     starts = sorted({0, *(bisect_left(times, wait) for wait in waits)} - {len(times)})
@@ -206,8 +206,8 @@ def _search_points(
 
     # A delay sometimes fails to expose its race, for example when two streams share a hardware queue. So a quick test
     # gets two tries.
-    tries = 2 if reruns.seconds + len(points) * delay < _QUICK_RERUN else 1
-    if not any(reruns.fails(holding_from(0)) for _ in range(tries)):
+    first = reruns.delayed(holding_from(0))
+    if not (first.failure or (first.seconds < _QUICK_RERUN and reruns.fails(holding_from(0)))):
         return None
     offset = reruns.last_failing(len(operations) - points[0], holding_from)
     alone, with_later_holds = holding(points[0] + offset), holding_from(offset)

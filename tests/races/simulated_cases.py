@@ -65,7 +65,7 @@ def test_keeps_its_first_data(gpu_device, gpu_payloads):
 def test_damaged_once_under_a_delay(gpu_device, gpu_payloads):
     gpu_payloads.get().fill(buffer := gpu_device.alloc(64))
     with open("count", "a") as file:
-        if file.write(".") and file.tell() == 3:  # The first run and the trace come before the first delayed rerun.
+        if file.write(".") and file.tell() == 4:  # The first run and two traces come before the first delayed rerun.
             buffer.write(bytes(64))
     gpu_payloads.get().check(buffer)
 

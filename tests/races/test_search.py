@@ -69,7 +69,7 @@ def test_a_correct_training_step_takes_one_rerun_for_each_stream():
     model, _ = training_step()
     search = model.search()
     assert (search.status, search.found, search.streams, search.operations) == ("searched", [], 4, 2050)
-    assert search.reruns == 5
+    assert search.reruns == 2 + 4  # The test is traced twice.
     assert all(len(rerun.held) * rerun.delay <= MAX_HOLDS * 0.0105 for rerun in model.reruns)
 
 
@@ -123,7 +123,29 @@ def test_no_hold_is_captured_if_the_test_works_on_the_nodes_of_a_graph():
     model.add("t.py:4", "", "nodes", name="cuGraphExecUpdate")
     model.fails = lambda rerun: captured in rerun.held
     search = model.search()
-    assert not search.found and "nodes of a graph" in search.gaps[0] and launch in model.reruns[1].held
+    assert not search.found and "nodes of a graph" in search.gaps[0] and launch in model.reruns[-1].held
+
+
+def test_a_race_is_found_although_its_two_streams_are_one_in_the_first_trace():
+    class Pooled(Model):
+        def run(self, rerun, timeout):
+            result = super().run(rerun, timeout)
+            if len(self.reruns) == 1:
+                result.trace.steps = [step._replace(stream="main") for step in result.trace.steps]
+            return result
+
+    model = Pooled()
+    writer, reader = model.add("t.py:1", "side"), model.add("t.py:2")
+    model.fails = lambda rerun: writer in rerun.held and reader not in rerun.held
+    search = model.search()
+    assert (search.streams, [race.delayed.line for race in search.found]) == (2, ["t.py:1"])
+
+
+def test_a_race_is_found_although_its_first_delay_has_no_effect():
+    model, tries = Model(), itertools.count()
+    delayed = model.add("t.py:1")
+    model.fails = lambda rerun: delayed in rerun.held and next(tries) > 0
+    assert [race.delayed.line for race in model.search().found] == ["t.py:1"]
 
 
 def test_two_races_are_two_findings_and_the_same_race_on_two_ranks_is_one():
