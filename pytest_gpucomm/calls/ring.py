@@ -27,7 +27,7 @@ from pytest_gpucomm.calls.checks import Checker
 from pytest_gpucomm.calls.memory import alignment_for
 from pytest_gpucomm.calls.model import Batch, LocalCall, Part, Site
 from pytest_gpucomm.channel.peers import Progress
-from pytest_gpucomm.device import Buffer, Stream
+from pytest_gpucomm.device import Buffer, Gpu, Stream
 from pytest_gpucomm.device.place import Place
 from pytest_gpucomm.device.provenance import provenance
 from pytest_gpucomm.evidence import MAX_DAMAGE_RECORDS, Arrival, Evidence, Load, ledger
@@ -126,8 +126,8 @@ class Ring:
                 local.prepare()
         outputs = [[part for local in calls for part in local.outputs] for calls in self._cycle[:sources]]
         self._checks: GpuChecks | HostChecks
-        if outputs[0] and rig.dst.home is not None:
-            self._checks = GpuChecks(rig.group.device, slots, [part.buffer.nbytes for part in outputs[0]])
+        if outputs[0] and isinstance(gpu := rig.dst.place, Gpu):
+            self._checks = GpuChecks(gpu, slots, [part.buffer.nbytes for part in outputs[0]])
         else:
             self._checks = HostChecks([part for parts in outputs for part in parts])
         self._events = [rig.group.device.event() for _ in range(slots)] if rig.stream else []
