@@ -1,4 +1,4 @@
-"""Transformers' offloaded cache reads keys and values from the host before they have been copied there.
+"""Transformers' offloaded cache prefetches keys and values on a stream that does not wait for the model's stream.
 
     python transformers_offloaded_cache.py [synchronized]
 
