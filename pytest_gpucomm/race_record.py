@@ -112,7 +112,8 @@ def describe_coverage(searches: Sequence[RaceSearch]) -> str:
     if points < operations:
         covered += f", delayed at {counted(points, 'point')}"
     if kernels:
-        covered += f", and {accesses:,} loads and stores in {counted(kernels, 'kernel')}"
+        instructions = "1 load or store" if accesses == 1 else f"{accesses:,} loads and stores"
+        covered += f", and {instructions} in {counted(kernels, 'kernel')}"
     return covered
 
 
