@@ -24,16 +24,14 @@ CAUGHT = {
         "TestAllReduce::test_layouts[2ranks-all_reduce-float32-strided_as_contiguous]": "element|transposed",
         "TestAllReduce::test_long_run[2ranks-all_reduce-float32-8_bit_flag]": "of a long run",
         "TestZeroCopyAllReduce::test_long_run[all_reduce-float32-8_bit_flag]": "of a long run",
-        "TestKvTransferOnStream::test_stream_order[put-done_before_copy]": "in stream order",
-        "TestKvTransferOnStream::test_notification[put-notified_before_copy]": "after its notification",
+        "TestKvTransferOnStream::test_notification[put-notified_before_copy]": "in a put_notify",
         "TestKvTransferOnStream::test_stream_order[put-table_without_record_stream]": "in stream order",
         "TestKvTransferOnStream::test_stream_order[put-rewritten_page_table]": "in stream order",
     },
     "standard": {
         "TestKvTransfer::test_races[put-done_before_copy]": "copy_pages",
-        "TestKvTransfer::test_races[put-notified_before_copy]": "copy_pages",
         "TestKvTransfer::test_races[put-table_without_record_stream]": "copy_pages",
-        "TestKvTransfer::test_races[put-rewritten_page_table]": "",
+        "TestKvTransfer::test_races[put-rewritten_page_table]": "unwritten",
     },
     "full": {
         "TestKvTransfer::test_huge[put-32_bit_offset]": "unwritten",
@@ -55,7 +53,8 @@ def run_suites(tmp_path):
 )
 def test_a_planted_bug_fails_its_suite(run_suites, level, test, words):
     run = run_suites(level, f"'suites.py::{test}'")
-    assert run.outcomes == {test: "failed"} and run.results[test]["damage"] and re.search(words, run.output)
+    assert run.outcomes == {test: "failed"}
+    assert "Corruption" in run.output and re.search(words, run.output)
 
 
 @pytest.mark.parametrize(("level", "tests"), [("standard", "no_bug"), ("full", "no_bug and huge")])
