@@ -1,6 +1,6 @@
 """How long the report commands take on reports of 8-GPU nodes. Exits 1 if the fleet misses its goal.
 
-Usage: python benchmarks/reports.py (needs the test dependencies, `chromium` on PATH, and 10 GB of temporary space)
+Usage: python benchmarks/reports.py (needs the test dependencies, `chromium` on PATH, and 14 GB of temporary space)
 """
 
 import json
@@ -36,10 +36,11 @@ def timed(*arguments: str | Path) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
-def standard_report(folder: Path) -> Report:
-    """Return a report as large as that of a `standard` run on the simulated nvswitch-8, which is slow to run.
+def node_reports(folder: Path) -> tuple[Report, Report]:
+    """Return the report of a `quick` run on the simulated nvswitch-8, and one as large as that of a `standard` run.
 
-    It has every test of that level, each with the result that the same test function got in a `quick` run.
+    A `standard` run is slow on the simulator. So each of its tests gets the result that the same test function got in
+    the `quick` run.
     """
     timed("check", "--gpucomm-sim=nvswitch-8", "--gpucomm-level=quick", f"--gpucomm-report={folder / 'quick.json'}")
     _, listing = timed("check", "--gpucomm-sim=nvswitch-8", "--collect-only", "-q")
@@ -47,7 +48,7 @@ def standard_report(folder: Path) -> Report:
     examples = {result.function: result for result in (*run.results, *having(run, "passed"))}
     tests = [line for line in listing.splitlines() if "::" in line]
     run.results = [replace(examples.get(test.partition("[")[0], run.results[0]), id=test) for test in tests]
-    return run
+    return load(folder / "quick.json"), run
 
 
 def write_fleet(run: Report, before: Path, after: Path) -> None:
@@ -70,10 +71,10 @@ def write_fleet(run: Report, before: Path, after: Path) -> None:
     print(f"fleet: {NODES:,} nodes, each with two reports of {len(run.results):,} results and {len(old) / 1e6:.1f} MB")
 
 
-def fleet(folder: Path) -> float:
+def fleet(folder: Path, run: Report) -> float:
     for each in (before := folder / "before"), (after := folder / "after"):
-        each.mkdir()
-    write_fleet(standard_report(folder), before, after)
+        each.mkdir(exist_ok=True)
+    write_fleet(run, before, after)
     os.sync()  # Otherwise the kernel would still be writing the reports while they are judged.
     start = os.times()
     options = f"--baseline={before}", "--require=driver>=580", f"--html={folder / 'fleet.html'}", "--json"
@@ -104,4 +105,4 @@ def large_run(folder: Path) -> None:
 if __name__ == "__main__":
     with TemporaryDirectory() as one, TemporaryDirectory() as other:
         large_run(Path(one))
-        sys.exit(fleet(Path(other)) > GOAL_SECONDS)
+        sys.exit(max(fleet(Path(other), run) for run in node_reports(Path(other))) > GOAL_SECONDS)

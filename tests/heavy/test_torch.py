@@ -220,9 +220,9 @@ class TestDropsTheTail(TransportSuite):
 
     @pytest.fixture
     def transport(self, torch_group):
-        import torch
+        import torch.distributed as dist
 
-        return WholeWords(torch)
+        return WholeWords(dist)
 """
 
 

@@ -22,8 +22,7 @@ _Read = TypeVar("_Read")
 def read_all(read: Callable[[str], _Read], paths: Sequence[str]) -> tuple[dict[str, _Read], dict[str, str]]:
     """Call `read` on each path. Return two dicts by path: the results, and the messages of any `BadInput` errors."""
     attempt = partial(_attempt, read)
-    # An extra worker keeps every core busy while one worker waits for the disk.
-    workers = min((os.cpu_count() or 1) + 1, MAX_WORKERS, len(paths) // REPORTS_PER_WORKER)
+    workers = min(os.cpu_count() or 1, MAX_WORKERS, len(paths) // REPORTS_PER_WORKER)
     if workers < 2:
         outcomes = list(map(attempt, paths))
     else:
