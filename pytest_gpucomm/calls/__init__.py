@@ -1,4 +1,4 @@
-"""The engine that calls a library and checks the results, under both suites and the rounds between hosts.
+"""The engine that calls a library and checks the results. Both suites and the tests between hosts use it.
 
 The engine keeps three questions apart.
 

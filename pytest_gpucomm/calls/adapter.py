@@ -28,7 +28,8 @@ class Adapter:
         self.name = type(target).__name__
         self.progress: Progress = getattr(target, "progress", None)
         stream = getattr(target, "stream", None)
-        self.stream = None if as_cuda_stream(stream) is None else stream  # The name may also be that of a socket.
+        # An attribute named `stream` may be something other than a CUDA stream, such as a socket.
+        self.stream = None if as_cuda_stream(stream) is None else stream
         self.last_start = 0.0  # the moment at which this rank made its latest call
         self._subgroups: dict[tuple[int, ...], Any] = {}
 

@@ -100,5 +100,5 @@ def _compare(part: Part, expected: Any) -> Tally:
         return Tally(0, 0, 0, 0)
     positions, itemsize = np.flatnonzero(differs), expected.itemsize
     wrong = np.count_nonzero(found[positions].view(np.uint8) != expected[positions].view(np.uint8))
-    # Data that has arrived since the first comparison was still wrong in at least one byte of each element.
+    # Late data may have corrected some elements since the first comparison. Each still counts as at least one byte.
     return Tally(max(int(wrong), positions.size), int(positions[0]) * itemsize, int(positions[-1] + 1) * itemsize, 0)

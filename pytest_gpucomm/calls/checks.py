@@ -306,7 +306,8 @@ def _pattern_of_blocks(local: LocalCall, wrong: list[int]) -> str:
 
     for side, other in ("source", "destination"), ("destination", "source"):
         one_sided = follows[side] - follows[other]
-        # Misplaced runs also overwrite other blocks, and a few of their own blocks land in the right place by chance.
+        # Compare shares, and do not expect an exact match: wrongly merged blocks also overwrite other blocks, and a few
+        # of the merged blocks land in the right place by chance.
         if share_wrong(one_sided) > max(_SHARE_OF_MERGED_BLOCKS, share_wrong(set(range(len(blocks))) - one_sided)):
             return (
                 f"{count}. Most follow the one before them in the {side} but not in the {other}: "

@@ -17,7 +17,8 @@ DELAY = 0.01  # The seconds for which a rank or a stream is delayed. That is sev
 _HELD_SIZE = 4 * MiB  # A transfer of this size does not fit in the queues between two processes.
 AFTER_LAST_CALL = -1
 
-# The seconds from the start of a held batch until each of these events.
+# The seconds from the start of a `Held` batch until the held rank is stopped, the other ranks start their calls, the
+# held rank is resumed, and the ranks may use all their cores again.
 _STOP, _OTHERS_START, _CONTINUE, _RELEASE_CORES = 0.001, 0.005, 0.008, 0.04
 
 

@@ -111,8 +111,8 @@ class Ring:
         self.batch, self._rig, self._round, self._is_ordered, self._refills = batch, rig, round, is_ordered, refills
         self._sources, self._slots = sources, slots
         self._operation, self._steps_made = batch.calls[0].operation, 0
-        # A flush waits for every put in flight, and so does a fill for every call on the GPU. The messages of an
-        # unordered transport could be mixed up.
+        # Only one step is in flight in three cases. A put needs a flush, which waits for every put in flight. A refill
+        # waits for every call on the GPU. An unordered transport could mix up the messages of several steps.
         self._depth = 1 if self._operation.is_put or refills or not is_ordered else slots - _SPARE_SLOTS
         self._payloads = copy(rig.sweep.payloads)
         self._payloads.relay = None  # A fault is injected before the background check, and not again in the diagnosis.
@@ -120,7 +120,8 @@ class Ring:
         self._checker.homes = rig.homes
         self._carved: dict[tuple[Buffer, int], Buffer] = {}
         self._cycle = [self._lay_out(step) for step in range(slots * sources)]
-        # Go backwards, so that the destination which is prepared twice keeps the poison for its first call.
+        # There is one more source than destinations, so the first destination is poisoned twice. Going backwards
+        # leaves it with the poison for the first call that uses it.
         for calls in reversed(self._cycle[:sources]):
             for local in calls:
                 local.prepare()

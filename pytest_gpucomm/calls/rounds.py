@@ -136,7 +136,7 @@ class Rounds:
         if not stalls:
             self._deadline = time.monotonic() + self._patience
             self._after_rounds()
-        if self._unfinished:  # The ledger has any damage.
+        if self._unfinished:  # Any damage is already recorded in the ledger, so it need not be raised too.
             raise AssertionError("\n".join(self._unfinished))
         self._sweep.hold(*self._damage)
         self._sweep.finish()

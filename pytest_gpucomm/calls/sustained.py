@@ -90,7 +90,8 @@ class SustainedEngine(CallEngine):
     def _run_bursts(self, ring: Ring, batches: list[Batch], deadline: float, damage: list[Corruption]) -> list[Batch]:
         """Repeat `batches[0]` until the deadline, or until a new ring is needed, and add to `damage`. Collective.
 
-        Return the batches from that of the next ring on, or no batch at the deadline.
+        `batches` is sorted by size. Return the end of that list, starting with the batch that the next ring should
+        repeat. At the deadline, return an empty list.
         """
         __tracebackhide__ = True
         count, is_first = SLOTS, True

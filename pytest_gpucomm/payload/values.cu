@@ -1,4 +1,5 @@
-// The twins of these kernels are in values.py, which also explains the terms and the bound on a sum's error.
+// Kernels that generate a reduction's inputs (its terms) from the whole range of a dtype, and check the result.
+// values.py has their NumPy versions. It also explains how the terms are made, and the bound on a sum's error.
 typedef unsigned long long u64;
 typedef unsigned char u8;
 
@@ -13,7 +14,7 @@ struct Values {
   u64 near, kept, lowest, extension, specials[16];
 };
 
-__shared__ u64 specials[16];  // A parameter cannot be indexed quickly.
+__shared__ u64 specials[16];  // A copy of `Values::specials`, since indexing a kernel parameter is slow.
 
 // One 8-byte word of the data, which is one thread's work at a time.
 struct Word {
@@ -73,7 +74,7 @@ struct Format {
     return number;
   }
 
-  // Rounds a sum to the dtype. The result of a NaN is undefined.
+  // Rounds a sum to the dtype. If `total` is NaN, the result is undefined.
   __device__ static Real rounded(Real total) {
     if (SIZE != 2) return total;
     unsigned bits = __float_as_uint(total);
@@ -120,7 +121,7 @@ struct Format {
   }
 
   __device__ static unsigned wrong_integer_extremes(const Word& word, u64 found) {
-    // With these bits flipped, a max or a min is the largest unsigned number.
+    // After an XOR with `flip`, the expected max or min is the largest of the terms as unsigned numbers.
     Bits flip = (word.values.is_signed ? SIGN : 0) ^ (word.values.op == MIN ? ONES : 0), largest[LANES] = {};
     for_each_term(word, [&](int k, Bits term) { largest[k] = max(largest[k], term ^ flip); });
     return lanes_unless([&](int k) { return (largest[k] ^ flip) == lane(found, k); });
@@ -213,7 +214,8 @@ __device__ void for_each_word(const u8* buffer, u64 nbytes, u64 offset, const Va
 #pragma unroll
   for (int k = 0; k < 16; k++) specials[k] = values.specials[k];
   __syncthreads();
-  u64 whole_limit = ((u64)buffer - offset) % 8 == 0 & nbytes >= 8 ? nbytes - 7 : 0;  // A negative start is above it.
+  // A word is whole if `start < whole_limit`. A negative start wraps around to a huge number, and so fails that test.
+  u64 whole_limit = ((u64)buffer - offset) % 8 == 0 & nbytes >= 8 ? nbytes - 7 : 0;
   u64 stride = gridDim.x * blockDim.x, index = offset / 8 + blockIdx.x * blockDim.x + threadIdx.x;
   for (u64 start = index * 8 - offset; (long long)start < (long long)nbytes; index += stride, start += 8 * stride) {
     u64 bytes = 0;
@@ -275,7 +277,7 @@ check_values(u64* output, const u8* buffer, u64 nbytes, u64 offset, Values value
   write_row(output, compared, wrong, ~first, stop);
 }
 
-// The first words of all blocks' rows add up to the digest.
+// Each block writes a partial digest to word 0 of its row of the output. The digest is the sum of those words.
 extern "C" __global__ void digest_values(u64* output, const u8* buffer, u64 nbytes, Values values) {
   u64 digest = 0;
   with_format(values, [&](auto format) {

@@ -50,7 +50,7 @@ def _last_cure(steps: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: I
     candidates = [next(repeated) for _, repeated in groupby(steps, lambda step: (step.site.code, step.stream))]
 
     def cures(index: int) -> bool:
-        # The test also fails with no delay, so a failure no longer shows that the pause came too late.
+        # Once the test has failed with no delay, a failure no longer shows that the pause came too late.
         if reruns.failed_controls:
             raise NotRepeatable(reruns.failed_controls[0])
         site = candidates[index].site

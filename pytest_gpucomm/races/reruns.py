@@ -21,7 +21,8 @@ LONGEST_DELAY = MAX_HOLDS * SHORTEST_DELAY  # of all the holds in one rerun toge
 # The significance level. It is the probability that five random failures in ten runs are exactly the five delayed runs.
 _CHANCE = 1 / comb(10, 5)
 _MAX_CONFIRMING_RUNS = 15
-# These controls run consecutively, because a test that fails on every second run could otherwise pass for a race.
+# A confirmation ends with this many controls in a row. While delayed runs and controls alternate, a test that fails on
+# every second run looks like a race.
 _FINAL_CONTROLS = 3
 _EXCUSED_CONTROLS = 2
 _DOUBT = 100  # Each failed control divides the significance level by this factor.
@@ -42,8 +43,8 @@ class RerunRanks(Protocol):
     def run(self, rerun: Rerun, timeout: float) -> RerunResult:
         """Run the test once more, with new function-scoped fixtures. A hang or a crash is a failure.
 
-        New processes get more than `timeout`, since they have to load their libraries. Raises `Unsearchable` if
-        the run ends in a way that says nothing about a race.
+        A run in new processes may take longer than `timeout`, since they have to load their libraries. Raises
+        `Unsearchable` if the run ends in a way that says nothing about a race.
         """
 
     def replace(self) -> None:

@@ -133,7 +133,8 @@ def _pass_with_few_long_holds(
     """If the stream's many holds were short, spend the rerun's whole delay on a few holds.
 
     A hold delays all the operations that follow it until the host next waits for the GPU. So the holds go in front of
-    the first operations after such waits: one for each place in the code, as far back as the delay lasts.
+    the first operations after such waits, one for each place in the code. If the rerun's total delay does not allow
+    that many holds, only the last holds are kept.
     """
     issuer, times = operations[0].site.issuer, [step.time for step in operations]
     waits = (step.time for step in trace.steps if step.role == "wait" and step.site.issuer == issuer)
@@ -162,8 +163,9 @@ def _passes_while_a_peer_idles(
 ) -> Iterator[tuple[list[int], float]]:
     """Delay the first operations that the stream issues while another process idles, until that process resumes.
 
-    A process may wait for its own operations and move on, while its peer still sleeps. Then the operation that the peer
-    can overtake is not the stream's last before the peer resumes. Only the longest such periods are searched.
+    While a peer sleeps, this process may issue an operation, wait for it, and issue more. The peer may have a race with
+    that early operation, which a hold on the stream's latest operation would not delay. Only the longest idle periods
+    are searched.
     """
     times = [step.time for step in operations]
     periods = []

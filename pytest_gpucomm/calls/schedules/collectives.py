@@ -88,7 +88,8 @@ def late_rank(work: CollectiveWork) -> Iterator[Batch]:
     count, shapes = _BACK_TO_BACK[work.level], work.shapes(FEW_SIZES)
     for number, shape in enumerate(shapes, 1):
         late = number % work.ranks
-        # The late rank is the root of the first call and of the second half. Between them, a punctual root runs ahead.
+        # The late rank is the root of the first call, and of the second half of the calls. The other calls have a root
+        # that is not late, and that can therefore run ahead of the late rank.
         # A tiny call between larger calls finds scratch space that is cleared only as far as the previous call used it.
         calls = tuple(
             work.call(

@@ -29,7 +29,8 @@ _INPUT_DROPPED = "whose input array was dropped and its memory reused (another s
 def alignment(work: Workload[Promises]) -> Iterator[Batch]:
     """Make small calls with each combination of misaligned source and destination."""
     skews = [skew * work.unit for skew in _SKEWS[work.level]]
-    if work.level == "quick" and work.operation.is_transfer:  # Copies change their method at whole words.
+    # A copy may use other code when its buffers are aligned to 8 bytes, so even `quick` tries such an offset.
+    if work.level == "quick" and work.operation.is_transfer:
         skews[-1] = 8 * work.unit
     for shape in work.shapes([3, 61, 16 * KiB + 5]):
         for turn, offsets in enumerate(product(skews, skews)):

@@ -20,7 +20,8 @@ ROUTED_SIZE = 16 * MiB
 _IN_FLIGHT = {"quick": 8, "standard": 32, "full": 64}
 _REUSES = {"quick": 2, "standard": 4, "full": 8}
 _COMPLETIONS = {"quick": 8, "standard": 16, "full": 32}
-_SLOW_PUT = 64 * MiB  # It outlasts a time slice, for which the thread that takes a notification may have to wait.
+# The thread that receives a notification may first have to wait for a time slice. A put of this size lasts longer.
+_SLOW_PUT = 64 * MiB
 
 # The blocks in a list, by their size. The longest lists pass the limits that libraries tend to have, such as 1,024.
 _LISTS = {"quick": {256: 2051, 16 * KiB: 259}, "standard": {256: 4099, 4 * KiB + 1: 259, 64 * KiB: 259}}
@@ -133,8 +134,9 @@ def completion(work: TransportWork) -> Iterator[Batch]:
 def notification(work: TransportWork) -> Iterator[Batch]:
     """Put with a notification. The sender either starts once the target is waiting, or is stopped inside its call.
 
-    The sender then sleeps before it polls, so a write that needs polling falls behind a notification that does not.
-    In stream order, the sender's stream is also held up, so a write falls behind a notification from the host.
+    After its call, the sender sleeps before it polls the library. If the data moves only while the sender polls, but
+    the notification is sent at once, the notification arrives first. In stream order, the sender's stream is also
+    delayed, so a notification that the host sends without waiting for the stream arrives first too.
     """
     shapes = work.shapes([64, 256 * KiB + 7, _SLOW_PUT])
     for shape in shapes:

@@ -123,7 +123,8 @@ class Workload(Generic[_Promises]):
         Args:
             turn: Chooses the op and the root.
             ranks: By default, all ranks take part in a collective, and a transfer goes from rank 0 to rank 1.
-            slot: Calls of one shape in different slots have separate buffers, and collectives also separate rounds.
+            slot: Calls of one shape in different slots have separate buffers. Collectives in different slots also use
+                different rounds of data.
             size: A smaller size than the shape's, for a call that keeps its slot.
         """
         alignment, span = alignment_for(self.unit), shape.size * self._blocks
