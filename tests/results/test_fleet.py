@@ -96,6 +96,15 @@ def test_a_node_unlike_the_majority(fleet, change, line):
     assert "\n  gpu[000-003] (4 nodes): " in text and "\n  gpu[004-007] (4 nodes): " in text
 
 
+def test_failed_nodes_do_not_outvote_the_healthy_ones_on_what_was_verified(fleet):
+    broken = [node(number) for number in range(4)]
+    for each in broken:
+        each.results[-1].outcome, each.verdict = "failed", "fail"
+    code, text = fleet(broken)
+    assert code == 1 and "UNLIKE" not in text
+    assert "\nBAD: 4 of 7 nodes cannot go back into service: " in text
+
+
 def test_a_node_with_many_differences_is_listed_once(fleet):
     _, text = fleet([node(3, gpus=1)])
     assert "UNLIKE: GPUs: 1, where most have 2\n   and: " in text

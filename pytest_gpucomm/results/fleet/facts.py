@@ -35,7 +35,7 @@ def gpu_fact(machine: Topology, name: str) -> str:
 
 
 def other_facts(report: Report) -> dict[str, str]:
-    """Return the facts of a node and its run, other than versions and settings. The GPUs' order affects no fact."""
+    """Return a node's hardware and the level of its run. The GPUs' order affects no fact."""
     machine, pairs = report.machine, report.machine.pairs()
     return {
         **{name: shown(name, getattr(machine, name)) for name in ("iommu", "acs")},
@@ -45,8 +45,6 @@ def other_facts(report: Report) -> dict[str, str]:
         "pairs with peer access": str(sum(bool(machine.can_access(a, b)) for a, b in pairs)),
         "active ports": _tally(port.link_layer for port in machine.ports if port.active),
         "level": report.level,
-        "families verified": ", ".join(sorted({result.column for result in having(report, "passed")})) or "none",
-        "tests run": f"{count_tests(report.results) - count_tests(having(report, 'skipped')):,}",
     }
 
 
@@ -54,12 +52,14 @@ def _tally(values: Iterable[str]) -> str:
     return ", ".join(f"{count:,} x {value}" for value, count in sorted(Counter(values).items())) or "none"
 
 
-def routes_taken(report: Report) -> dict[str, str]:
-    """Return the routes of the passed tests, and whether each was staged through host memory."""
+def run_facts(report: Report) -> dict[str, str]:
+    """Return what the run verified, the routes of its passed tests, and whether each was staged through host memory."""
     passed = having(report, "passed")
     routes = grouped(sorted({route for result in passed for route in result.routes.items()}), lambda route: route[0])
     staged = staging([detail for result in passed for detail in result.route_details])
     return {
+        "families verified": ", ".join(sorted({result.column for result in passed})) or "none",
+        "tests run": f"{count_tests(report.results) - count_tests(having(report, 'skipped')):,}",
         **{f"route of {what}": " and ".join(route for _, route in group) for what, group in routes.items()},
         **{f"staging of {what}": shown("staged", value) for what, value in staged.items()},
     }

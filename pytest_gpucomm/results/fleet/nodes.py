@@ -47,7 +47,7 @@ class Node:
     problems: list[Problem]  # warnings included
     facts: dict[str, str]
     settings: dict[str, str]
-    routes: dict[str, str]
+    run_facts: dict[str, str]  # empty unless the run passed
     now: Snapshot
     before: Snapshot | None = None
     has_baseline: bool = False
@@ -74,7 +74,7 @@ class NodeReader:
             problems=list(_own_problems(report, judgement)),
             facts=facts.other_facts(report),
             settings=shared_settings(report.machine),
-            routes=facts.routes_taken(report),
+            run_facts=facts.run_facts(report) if judgement.verdict == "pass" else {},
             now=_snapshot(report),
         )
         if self.baselines and (baseline := self.baselines.path_for(report, path)):

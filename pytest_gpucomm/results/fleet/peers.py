@@ -2,7 +2,8 @@
 
 For each fact, the nodes vote on the usual value. A node has no vote, and is not compared, if its report is stale, if it
 fails a requirement, or if it is simulated among real nodes. For example, if a new driver is required, the few nodes
-that have it are not blamed for differing from the many that do not.
+that have it are not blamed for differing from the many that do not. Only the nodes whose run passed vote on what a
+run verified, so that broken nodes cannot outvote the healthy ones.
 
 If no value has a majority, there is no way to tell which is right, so every node is marked for investigation. A
 library's settings are the exception: without a majority, they give only a note.
@@ -120,8 +121,8 @@ def _compare_other_facts(voters: list[Node]) -> Iterator[Problem]:
         votes = [(node, node.settings.get(name, "absent")) for node in voters]
         if not _mark_minority(name, votes):
             yield problem_of("setting_split", _split(name, votes))
-    for name in _keys(node.routes for node in voters):  # A node that never took a route has no vote on it.
-        _vote(name, [(node, node.routes[name]) for node in voters if name in node.routes])
+    for name in _keys(node.run_facts for node in voters):  # A node that never took a route has no vote on it.
+        _vote(name, [(node, node.run_facts[name]) for node in voters if name in node.run_facts])
 
 
 def _vote(name: str, votes: _Votes) -> None:
