@@ -5,6 +5,7 @@ import pytest
 from pytest_gpucomm.calls.collectives import COLLECTIVES
 from pytest_gpucomm.calls.promises import CollectivePromises, listed
 from pytest_gpucomm.calls.schedules import collectives
+from pytest_gpucomm.evidence import ledger
 from pytest_gpucomm.suite.base import Suite, SuiteRunner
 from pytest_gpucomm.suite.selection import default_ranks, only_needed
 
@@ -128,6 +129,8 @@ class CollectiveSuite(Suite, CollectivePromises):
     def test_subgroups(self, suite_runner: SuiteRunner) -> None:
         """A subgroup's calls involve only its own ranks, while other subgroups and all ranks make their calls."""
         suite_runner.run(collectives.subgroups)
+        if suite_runner.work.ranks == 2:
+            ledger.current.note("test_subgroups had only two ranks, so no subgroup could leave a rank out")
 
     @classmethod
     def _operations_of(cls, test: str) -> tuple[str, ...]:

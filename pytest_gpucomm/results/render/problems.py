@@ -273,7 +273,9 @@ _SENTENCES: dict[str, _Wording] = {
     "baseline_unusable": "{text}",
     "baseline_absent": "there was no baseline to compare with",
     "baseline_not_older": "the baseline is not from an earlier run; were the folders swapped?",
-    "no_link_compared": "no link was compared with the baseline, because a run timed no link alone on idle GPUs",
+    "no_link_compared": (
+        "no link was compared with the baseline, because one of the two runs measured no link's bandwidth on idle GPUs"
+    ),
     # A fleet as a whole
     "setting_split": "no majority in {name}: {tally}",
     "allowed_difference": "nodes that meet --require differ in {name}: {tally}",
