@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from pytest_gpucomm.calls.adapter import Adapter
 from pytest_gpucomm.calls.collectives import COLLECTIVES
 from pytest_gpucomm.calls.model import Batch, Call
+from pytest_gpucomm.calls.ring import SLOT_GAP
 from pytest_gpucomm.calls.rounds import Rounds
-from pytest_gpucomm.calls.sustained import SLOT_GAP, SLOTS, SustainedEngine
+from pytest_gpucomm.calls.sustained import SLOTS, SustainedEngine
 from pytest_gpucomm.evidence import Exchange, Load, ledger
 from pytest_gpucomm.machine.network_rates import PEERS_ALONE, Nic, nic_timings
 from pytest_gpucomm.machine.rates import VERY_SLOW

@@ -22,7 +22,6 @@ from pytest_gpucomm.calls.adapter import wait_for
 from pytest_gpucomm.calls.checks import damaged_source
 from pytest_gpucomm.calls.engine import CallEngine
 from pytest_gpucomm.calls.model import Batch, Call
-from pytest_gpucomm.calls.ring import SLOT_GAP as SLOT_GAP
 from pytest_gpucomm.calls.ring import Rig, Ring, slot_stride
 from pytest_gpucomm.calls.schedules.workload import Workload
 from pytest_gpucomm.calls.transfers import EXCHANGE
@@ -50,7 +49,7 @@ _BURST_SECONDS = 0.5
 class SustainedEngine(CallEngine):
     """A call engine that can also keep a link full."""
 
-    _refills = False  # The collective under test overwrites its source.
+    _refills = False  # whether to fill each source before every call, because the collective overwrites its source
 
     def sustain(self, work: Workload[Any]) -> None:
         """Repeat the workload's operation for the level's time, or for the test's share of a soak. Collective.

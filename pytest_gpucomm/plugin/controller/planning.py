@@ -147,7 +147,7 @@ class Planner:
         )
 
     def _place_on_hosts(self, plan: Plan, size: int) -> dict[str, list[int]]:
-        """Return the job's `rails`."""
+        """Return the rail of each rank on each host, or an empty dict if the launcher places the ranks itself."""
         needs = plan.needs
         if not self.run.launcher or self.run.hosts == 1:
             return {}

@@ -122,7 +122,8 @@ class Pools:
             pool.start(launcher, run_folder(self._config), start_timeout(job), survey.machines | self._summary.machines)
         except (CannotStart, Unavailable) as error:
             self.kill(key)
-            # If the launcher has only one slot for each GPU, it refuses the surplus processes, and needs none.
+            # A launcher with only one slot for each GPU refuses the surplus processes. Its slots already give each host
+            # the right number of ranks, so ask for exactly the job's size.
             if isinstance(error, Unavailable) and connections.launched > job.size and not survey.absent:
                 return self._start(key, item, job, survey, evenly=False)
             raise

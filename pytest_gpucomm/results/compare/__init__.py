@@ -170,12 +170,12 @@ def _tests(results: list[Result]) -> str:
 
 def _lost_tests(matches: Matches) -> Iterator[Change]:
     newly_failed = [after for before, after in matches.pairs if after.outcome == "failed" != before.outcome]
-    for group in grouped(
-        newly_failed + [each for each in matches.added if each.outcome == "failed"], fold_key
-    ).values():
+    newly_failed += (result for result in matches.added if result.outcome == "failed")
+    for group in grouped(newly_failed, fold_key).values():
         yield Change(f"new failure: {_tests(group)}: {headline(group[0])}", "worse", repeats_the_judge=True)
-    newly_damaged = [after for before, after in matches.pairs if after.damage and not before.damage] + matches.added
-    if caught := [after for after in newly_damaged if after.damage and after.outcome in ("passed", "skipped")]:
+    newly_damaged = [after for before, after in matches.pairs if after.damage and not before.damage]
+    newly_damaged += (result for result in matches.added if result.damage)
+    if caught := [after for after in newly_damaged if after.outcome in ("passed", "skipped")]:
         text = f"new damage, caught inside {_tests(caught)}: {headline(caught[0])}"
         yield Change(text, "worse", "a test caught new damage")
     no_longer_passing = [after for before, after in matches.pairs if before.outcome == "passed" != after.outcome]
@@ -225,5 +225,7 @@ def _lost_sizes(matches: Matches) -> Iterator[tuple[Result, set[int]]]:
         has_shrunk = 0 < new_size < SAME_SIZE * old_size and not after.damage
         if (has_shrunk or after.sizes_left_out) and before.outcome == after.outcome == "passed":
             lost = {size for size in after.sizes_left_out if size <= before.bytes_verified} - set(before.sizes_left_out)
-            if lost or has_shrunk:
-                yield after, lost | {old_size} if has_shrunk else lost
+            if has_shrunk:
+                lost.add(old_size)
+            if lost:
+                yield after, lost

@@ -28,6 +28,8 @@ def match_results(old: Report, new: Report, gpus: dict[int, int]) -> Matches:
     is_renumbered = any(was != now for was, now in numbers.items())
 
     def renumbered(test: str) -> str:
+        if not is_renumbered:
+            return test
         return _GPU.sub(lambda name: f"gpu{numbers.get(int(name[1]), name[1])}", test)
 
     def shape(test: str) -> tuple[str, str]:
@@ -38,7 +40,7 @@ def match_results(old: Report, new: Report, gpus: dict[int, int]) -> Matches:
     unmatched = _by_id(new)
     pairs, gone, silenced = [], [], []
     for before in _by_id(old).values():
-        if after := unmatched.pop(renumbered(before.id) if is_renumbered else before.id, None):
+        if after := unmatched.pop(renumbered(before.id), None):
             pairs.append((before, after))
         elif before.outcome == "passed":
             gone.append(before)

@@ -194,7 +194,10 @@ class NicTotal(Struct, kw_only=True):
 
 
 class SlowPart(Struct):
-    """A link that is much slower than similar links while all other links are idle, or a GPU whose links all are."""
+    """A link that is much slower than similar links, measured while all other links are idle.
+
+    If every link from a GPU or every link to a GPU is that slow, the record names the GPU.
+    """
 
     gpu: int | None
     links: list[tuple[int | None, int | None]]

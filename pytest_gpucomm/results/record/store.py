@@ -109,7 +109,10 @@ def read_text(path: str | Path, limit: int) -> str:
 
 
 def _read_utf8(path: str | Path, limit: int) -> bytes:
-    """Return what `read_text` returns, as UTF-8. ASCII is not copied, because `fleet` reads gigabytes of it."""
+    """Return a file's text as UTF-8 bytes. Refuse a file of more than `limit` bytes.
+
+    An ASCII file is returned without being decoded and encoded again, because `fleet` reads gigabytes of reports.
+    """
     name = name_of(Path(path))
     try:
         with open(path, "rb") as file:
