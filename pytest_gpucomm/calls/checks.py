@@ -15,6 +15,8 @@ from pytest_gpucomm.payload import Corruption, Payload, Sweep
 from pytest_gpucomm.payload.damage import record_damage
 from pytest_gpucomm.payload.full_range import FullRangeReduction
 from pytest_gpucomm.payload.payload import check_guards
+from pytest_gpucomm.payload.reduction import result_terms
+from pytest_gpucomm.payload.scanner import Scanner
 from pytest_gpucomm.transports.group import Group
 from pytest_gpucomm.units import exact_size
 
@@ -172,7 +174,7 @@ class Checker:
 
     def _explain_transfer(self, local: LocalCall) -> str | None:
         """Look at a failed transfer again, now that every rank is done with it, and return what that shows."""
-        if wrong := [number for number, part in enumerate(local.outputs) if not _holds_its_data(part)]:
+        if wrong := [number for number, part in enumerate(local.outputs) if not holds_its_data(part)]:
             return _pattern_of_blocks(local, wrong) if local.call.blocks else None
         if local.call.operation.notifies:
             return _SURPLUS if self._was_notified_early else _NOTIFIED_TOO_SOON
@@ -204,9 +206,13 @@ def _expected(part: Part, start: int, nbytes: int) -> bytes:
     return part.data.to_bytes(nbytes, offset=part.offset + start)
 
 
-def _holds_its_data(part: Part) -> bool:
-    assert isinstance(part.data, Payload)
-    return part.data.matches(part.buffer, offset=part.offset)
+def holds_its_data(part: Part) -> bool:
+    """Return whether a buffer holds its payload, or this rank's input to a reduction. Nothing goes into the report."""
+    buffer, data, offset, _ = part
+    if isinstance(data, Payload):
+        return data.matches(buffer, offset=offset)
+    own_terms = result_terms(data)._replace(ranks=(data.rank,))
+    return not Scanner(buffer, None).compare_result(own_terms, offset, 0, buffer.nbytes).wrong
 
 
 def _match_receives(calls: Sequence[LocalCall]) -> None:
@@ -241,7 +247,7 @@ def _damaged_guards(local: LocalCall) -> list[Corruption]:
 def damaged_source(part: Part) -> list[Corruption]:
     """Check that a transfer left its source alone."""
     try:
-        if not _holds_its_data(part):  # A passing `check` would count these bytes in the report.
+        if not holds_its_data(part):  # A passing `check` would count these bytes in the report.
             part.data.check(part.buffer, offset=part.offset)
     except Corruption as corruption:
         corruption.add_note("this buffer is the source of the transfer, which must stay as it was")

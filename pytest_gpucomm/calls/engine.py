@@ -86,12 +86,7 @@ class CallEngine:
                 self._round += batch.rounds
         self.group.barrier(self.progress)  # Every rank has now checked its last call, and so reports what it found.
         self.sweep.finish()
-        # Python frees host memory after the test. An idle rank would keep its GPU memory until its next test.
-        for memory in self._memories:
-            if isinstance(memory.place, Gpu):
-                memory.free_all()
-        if self._copies:
-            self._copies.free()
+        self._free_buffers()
 
     def allocate(self, nbytes: int) -> None:
         """Give the engine a new source buffer and a new destination buffer. The earlier buffers stay allocated."""
@@ -149,6 +144,13 @@ class CallEngine:
         elif any(batch.shares_buffers for batch in batches):  # The simulator lets `alloc` give host memory for "cuda".
             raise Unavailable(f"needs GPU memory for calls in stream order, found that alloc gave {self.src!r}")
         return batches
+
+    def _free_buffers(self) -> None:
+        """Free the buffers at the end of a test. An idle rank would otherwise keep them until its next test."""
+        for memory in self._memories:
+            memory.free_all()
+        if self._copies:
+            self._copies.free()
 
     def _reallocate(self) -> None:
         """Free the buffers once no rank uses them, and allocate them again. Collective."""

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpucomm.calls.adapter import Adapter, as_cuda_stream, wait_for
 from pytest_gpucomm.calls.background import GpuChecks, HostChecks, StartedCheck, polled
-from pytest_gpucomm.calls.checks import Checker
+from pytest_gpucomm.calls.checks import Checker, holds_its_data
 from pytest_gpucomm.calls.memory import alignment_for
 from pytest_gpucomm.calls.model import Batch, LocalCall, Part, Site
 from pytest_gpucomm.channel.peers import Progress
@@ -31,10 +31,9 @@ from pytest_gpucomm.device import Buffer, Gpu, Stream
 from pytest_gpucomm.device.place import Place
 from pytest_gpucomm.device.provenance import provenance
 from pytest_gpucomm.evidence import MAX_DAMAGE_RECORDS, Arrival, Evidence, Load, ledger
-from pytest_gpucomm.payload import Corruption, Payload, Sweep
+from pytest_gpucomm.payload import Corruption, Sweep
 from pytest_gpucomm.payload.damage import record_damage
 from pytest_gpucomm.payload.diagnosis import guard_findings, late
-from pytest_gpucomm.payload.reduction import result_terms
 from pytest_gpucomm.payload.scanner import Scanner, Tally
 from pytest_gpucomm.transports.group import Group
 from pytest_gpucomm.units import KiB
@@ -180,7 +179,7 @@ class Ring:
     def changed_sources(self) -> list[Part]:
         """Return this rank's sources that no longer hold their data."""
         sources = (part for calls in self._cycle[: self._sources] for local in calls for part in local.inputs)
-        return [part for part in sources if not _holds_its_input(part)]
+        return [part for part in sources if not holds_its_data(part)]
 
     def _lay_out(self, step: int) -> list[LocalCall]:
         source = step % self._sources
@@ -299,11 +298,3 @@ class Ring:
                 burst.damage.append(record_damage(buffer, 0, findings, self._round + number, [path] if path else []))
                 burst.evidence.add(ledger.current)
             buffer.guarded()
-
-
-def _holds_its_input(part: Part) -> bool:
-    buffer, data, offset, _ = part
-    if isinstance(data, Payload):
-        return data.matches(buffer, offset=offset)
-    own_terms = result_terms(data)._replace(ranks=(data.rank,))
-    return not Scanner(buffer, None).compare_result(own_terms, offset, 0, buffer.nbytes).wrong

@@ -75,8 +75,7 @@ class SustainedEngine(CallEngine):
                 with ring.registered():
                     batches = self._run_bursts(ring, batches, deadline, damage)
         self.group.barrier(self.progress)  # Every rank has now ended its registrations.
-        for memory in self._memories:  # An idle rank would otherwise keep the slots until its next test.
-            memory.free_all()
+        self._free_buffers()
         if damage:
             stand_for(damage[0], damage)
             raise damage[0]

@@ -34,6 +34,10 @@ class BadHosts(NamedTuple):
     hosts: list[str]  # those that the causes name
     explained: list[Result]
 
+    def joined(self, other: "BadHosts") -> "BadHosts":
+        explained = {id(result): result for result in (*self.explained, *other.explained)}
+        return BadHosts(self.causes + other.causes, self.hosts + other.hosts, list(explained.values()))
+
 
 class _Meeting(NamedTuple):
     """One direction of an exchange that passed or failed."""
@@ -49,10 +53,30 @@ def find_bad_hosts(report: Report) -> BadHosts:
     """Explain the failed tests that ran under the launcher. Failures in self-checks are explained separately."""
     failed = [result for result in having(report, "failed") if not result.host]
     self_failed = {result.host for result in having(report, "failed") if result.host}
+    found = _from_exchanges(failed, self_failed).joined(_from_absent_hosts(report, failed))
+    explained = set(map(id, found.explained))
+    return found.joined(_from_single_tests([result for result in failed if id(result) not in explained]))
+
+
+def suspects(report: Report) -> tuple[list[str], list[str]]:
+    """Return the hosts and the rails that a run's failed tests are attributed to. Either list may be empty."""
+    found = find_bad_hosts(report)
+    hosts = dict.fromkeys([*(result.host for result in having(report, "failed") if result.host), *found.hosts])
+    explained = set(map(id, found.explained))
+    for result in having(report, "failed"):
+        if id(result) not in explained and not (result.process_failure and len(_hosts(result)) > 1):
+            # Damage shows at the receiver, so of two hosts either may be at fault.
+            failing = [rank.host for rank in result.ranks if rank.failed] if len(_hosts(result)) > 2 else []
+            hosts |= dict.fromkeys(failing or _hosts(result))
+    return list(hosts), [str(cause.factors["rail"]) for cause in found.causes if "rail" in cause.factors]
+
+
+def _from_exchanges(failed: list[Result], self_failed: set[str]) -> BadHosts:
+    """Apply rules 1 and 2."""
     paired = [result for result in failed if any(each.failure for each in result.exchanges)]
     meetings = [each for number, result in enumerate(paired) for each in _meetings(number, result)]
     causes, on_rails, meetings = _bad_rails(meetings, self_failed)
-    has_bad_rail = bool(causes)
+    behind_a_bad_rail = [result for result in failed if len(_hosts(result)) > 1] if causes else []
 
     named, rest = _blamed_hosts(meetings)
     for on_rail in grouped(meetings, lambda each: each.rail).values() if rest else ():
@@ -67,38 +91,28 @@ def find_bad_hosts(report: Report) -> BadHosts:
         pairs = some((f"{a} with {b}" for a, b in rest), 6)
         sentence = f"{counted(len(rest), 'pair')} of hosts failed, and no one host is to blame: {pairs}."
         causes.append(Cause({}, len(_ran_on(paired, unclear)), sentence))
+    explained = [*paired, *_ran_on(failed, [*named, *self_failed]), *behind_a_bad_rail]
+    return BadHosts(causes, [*on_rails, *named, *unclear], explained)
 
-    explained = {id(result): result for result in (*paired, *_ran_on(failed, [*named, *self_failed]))}
-    if has_bad_rail:
-        explained |= {id(result): result for result in failed if len(_hosts(result)) > 1}
+
+def _from_absent_hosts(report: Report, failed: list[Result]) -> BadHosts:
+    """Apply rule 3 to the hosts whose ranks never connected."""
     absent = [host for each in report.observed if each.kind == "hosts_never_connected" for host in each.hosts]
-    if absent and (never_ran := [result for result in failed if result.process_failure and not result.ranks]):
-        explained |= {id(result): result for result in never_ran}
-        sentence = f"{counted(len(never_ran), 'test')} failed because ranks on {some(absent, 6)} did not start."
-        causes.append(Cause({"host": absent[0]} if len(absent) == 1 else {}, len(never_ran), sentence))
-        unclear += absent
-    alone = grouped((each for each in failed if id(each) not in explained), _culprits)
-    alone.pop(None, None)
-    singled_out: list[str] = []
-    for culprits, results in alone.items():
-        assert culprits
-        causes.append(culprits.cause(len(results)))
-        singled_out += culprits.hosts
-        explained |= {id(result): result for result in results}
-    return BadHosts(causes, [*on_rails, *named, *unclear, *singled_out], list(explained.values()))
+    never_ran = [result for result in failed if result.process_failure and not result.ranks]
+    if not (absent and never_ran):
+        return BadHosts([], [], [])
+    sentence = f"{counted(len(never_ran), 'test')} failed because ranks on {some(absent, 6)} did not start."
+    cause = Cause({"host": absent[0]} if len(absent) == 1 else {}, len(never_ran), sentence)
+    return BadHosts([cause], absent, never_ran)
 
 
-def suspects(report: Report) -> tuple[list[str], list[str]]:
-    """Return the hosts and the rails that a run's failed tests are attributed to. Either list may be empty."""
-    found = find_bad_hosts(report)
-    hosts = dict.fromkeys([*(result.host for result in having(report, "failed") if result.host), *found.hosts])
-    explained = set(map(id, found.explained))
-    for result in having(report, "failed"):
-        if id(result) not in explained and not (result.process_failure and len(_hosts(result)) > 1):
-            # Damage shows at the receiver, so of two hosts either may be at fault.
-            failing = [rank.host for rank in result.ranks if rank.failed] if len(_hosts(result)) > 2 else []
-            hosts |= dict.fromkeys(failing or _hosts(result))
-    return list(hosts), [str(cause.factors["rail"]) for cause in found.causes if "rail" in cause.factors]
+def _from_single_tests(failed: list[Result]) -> BadHosts:
+    """Apply rule 3 to the hosts whose ranks stalled, crashed or failed alone."""
+    found = BadHosts([], [], [])
+    for culprits, results in grouped(failed, _culprits).items():
+        if culprits:
+            found = found.joined(BadHosts([culprits.cause(len(results))], list(culprits.hosts), results))
+    return found
 
 
 def _hosts(result: Result) -> list[str]:
