@@ -1,10 +1,12 @@
 """Traces the Python processes that a test starts itself, for example with `mp.spawn` or `torchrun`.
 
 The rank saves the `Rerun` in a temporary folder, and an environment variable gives that folder to the children. Each
-child appends every step to its own file immediately, because the child may be killed. Children are numbered in the
-order of their process ids, which is the order in which they were started.
+child appends every step to its own file immediately, because the child may be killed. The survey of a child's
+kernels is written when the child exits. Children are numbered in the order of their process ids, which is the order in
+which they were started.
 """
 
+import atexit
 import os
 import pickle
 import re
@@ -15,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pytest_gpucomm.races.messages import Rerun, RerunTrace, TracedStep
+from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
 from pytest_gpucomm.races.tracer import Tracer
 from pytest_gpucomm.system import call_in_forked_children
 
@@ -45,6 +47,12 @@ class ChildTracer(Tracer):
         else:
             self._write(RerunTrace(steps=[step]))
 
+    def note_accesses(self, accesses: list[SeenAccess]) -> None:
+        if os.getpid() == self._rank_pid:
+            super().note_accesses(accesses)
+        else:
+            self._write(RerunTrace(accesses=accesses))
+
     def note_gap(self, sentence: str) -> None:
         super().note_gap(sentence)
         if os.getpid() != self._rank_pid:
@@ -57,8 +65,12 @@ class ChildTracer(Tracer):
             self.note_gap(f"A child process was not searched: {reason}")
 
     def enrol(self) -> None:
-        """Create this child's file, so that the children that start later get higher numbers."""
-        self._write(RerunTrace())
+        """Prepare a new child, before its first CUDA call."""
+        self._write(RerunTrace())  # The children that start later count this file, and so get higher numbers.
+        # By default, CUDA loads a kernel at its first launch, and waits for the whole GPU when it does. That wait would
+        # hide races between streams. Loading every kernel takes seconds, which the search inside kernels can save.
+        if not self.rerun.patched:
+            os.environ["CUDA_MODULE_LOADING"] = "EAGER"
 
     def _write(self, part: RerunTrace) -> None:
         with suppress(OSError):  # A child may outlive the rerun and its folder.
@@ -102,7 +114,10 @@ def follow_this_child() -> None:
     try:
         from pytest_gpucomm.races.cuda.backend import CudaBackend
 
-        CudaBackend().begin(tracer)
+        backend = CudaBackend()
+        backend.begin(tracer)
+        if tracer.rerun.surveyed:
+            atexit.register(backend.end)
     except Exception as error:
         tracer.note_problem(str(error))
     tracer.start_lines()

@@ -14,7 +14,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from pytest_gpucomm.races.messages import Rerun, StepSite, TracedStep
-from pytest_gpucomm.races.reruns import NotRepeatable, Reruns, last_true
+from pytest_gpucomm.races.reruns import LONGEST_DELAY, NotRepeatable, Reruns, last_true
 from pytest_gpucomm.races.streams import grouped_by
 
 _MAX_PROCESSES = 4
@@ -28,13 +28,17 @@ def find_overtaker(delayed: StepSite, rerun: Rerun, reruns: Reruns) -> TracedSte
 
 
 def _search_processes(delayed: StepSite, rerun: Rerun, reruns: Reruns) -> TracedStep | None:
-    rerun = replace(rerun, traces_lines=True)
     # The steps come from a run that passes, since a rank that hangs or dies sends no trace.
-    trace = reruns.control(Rerun(traces_lines=True)).trace
+    _, trace, seconds = reruns.control(Rerun(traces_lines=True))
     steps = [step for step in trace.steps if step.role in ("work", "line")]
     position = next((index for index, step in enumerate(steps) if step.site == delayed), None)
-    if position is None or not (reruns.fails(rerun) or reruns.fails(rerun)):
+    if position is None:
         return None
+    rerun = replace(rerun, traces_lines=True)
+    if not reruns.fails(rerun):  # Tracing each line slows the host, so the delay may now end too early.
+        rerun = replace(rerun, delay=min(rerun.delay + 2 * max(seconds - reruns.seconds, 0), LONGEST_DELAY))
+        if not reruns.fails(rerun):
+            return None
     own = [step for step in steps[position + 1 :] if step.site.issuer == delayed.issuer]
     others = [step for step in steps if step.site.issuer != delayed.issuer and step.time > steps[position].time]
     for candidates in [own, *grouped_by(others, lambda step: step.site.issuer)][:_MAX_PROCESSES]:

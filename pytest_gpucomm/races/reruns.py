@@ -28,7 +28,9 @@ _EXCUSED_CONTROLS = 2
 _DOUBT = 100  # Each failed control divides the significance level by this factor.
 # A rerun counts as hung after the test's usual duration times the factor, plus the slack in seconds.
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 4, 4.0
-_PATCHING_SECONDS = 120.0  # extra time for instrumenting kernels, which takes seconds for each large module
+# Extra time for a rerun whose duration is not known yet. Tracing slows a test that has many operations, a child process
+# loads all its kernels, and instrumenting a large module takes seconds.
+_UNKNOWN_SECONDS = 120.0
 
 
 class RerunResult(NamedTuple):
@@ -154,7 +156,8 @@ class Reruns:
         return result
 
     def _run_undelayed(self, rerun: Rerun) -> RerunResult:
-        return self._run(rerun, max(self.seconds, self._first_run_seconds), _PATCHING_SECONDS if rerun.patched else 0)
+        extra_seconds = _UNKNOWN_SECONDS if rerun.patched or not self.count else 0
+        return self._run(rerun, max(self.seconds, self._first_run_seconds), extra_seconds)
 
     def _run(self, rerun: Rerun, usual_seconds: float, extra_seconds: float) -> RerunResult:
         self.count += 1

@@ -28,7 +28,9 @@ from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import counted
 
 _QUICK_TRACE = 0.5  # Seconds. A test that is this quick is traced twice.
-_NEW_PROCESSES = "In a child process, the first launch of each kernel waits for the GPU, which can hide a race."
+_NO_SURVEY_FROM_A_CHILD = (
+    "The kernels of a child process were not searched. The child must exit normally, so that its atexit handlers run."
+)
 _WORKS_ON_NODES = "Operations inside graphs were not delayed, because the test reads or changes the nodes of a graph."
 _LONG_PAUSE = f"A process paused for longer than the longest delay, {LONGEST_DELAY:.1f} s, which can hide a race."
 
@@ -65,8 +67,6 @@ class _Searcher:
             # PyTorch hands out the streams of a pool in turn. So in one run of many, two of a test's streams are the
             # same stream, and a race between them cannot show.
             trace = max(self._trace(), trace, key=lambda each: len(streams.traced_streams(each)))
-        if any(step.site.process for step in trace.steps):
-            self.record.gaps.append(_NEW_PROCESSES)
         self._search_streams(trace)
         if not self.record.found:
             self._search_kernels(trace)
@@ -119,9 +119,9 @@ class _Searcher:
 
     def _search_kernels(self, trace: RerunTrace) -> None:
         launches = warps.launches_to_survey(trace)
-        if left_out := warps.kernels_out_of_reach(trace, launches):
+        if left_out := warps.kernels_only_in_graphs(trace, launches):
             kernels = counted(len(left_out), "kernel")
-            self.record.gaps.append(f"The search did not look inside {kernels} of graphs or of child processes.")
+            self.record.gaps.append(f"The search did not look inside {kernels} that only graphs launch.")
         if not launches:
             return
         self._progress("surveying the kernels")
@@ -132,6 +132,9 @@ class _Searcher:
             self._reruns.recover()
             self.record.gaps.append(f"Kernels were not searched, since instrumenting them fails: {result.failure}")
             return
+        children = {step.site.issuer for step in launches if step.site.process}
+        if children - {access.launch.issuer for access in survey.accesses}:
+            self.record.gaps.append(_NO_SURVEY_FROM_A_CHILD)
         self.record.kernels = len({access.launch.name for access in survey.accesses})
         self.record.accesses = len({(access.launch.name, access.offset) for access in survey.accesses})
         self._reruns.seconds = self._reruns.control(Rerun(patched=patched)).seconds  # The survey included the patching.

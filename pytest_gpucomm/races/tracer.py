@@ -16,7 +16,7 @@ from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from pytest_gpucomm.races.messages import MAX_STRETCH, Rerun, RerunTrace, StepRole, StepSite, TracedStep
+from pytest_gpucomm.races.messages import MAX_STRETCH, Rerun, RerunTrace, SeenAccess, StepRole, StepSite, TracedStep
 from pytest_gpucomm.races.symbols import only_computes
 
 _MAX_STEPS = 200_000
@@ -61,6 +61,7 @@ class Tracer:
         self._lock = threading.Lock()
         self._thread = threading.get_ident()
         self._earlier_line_tracer: Any = None
+        self._last_line = "", 0
 
     @property
     def process(self) -> str:
@@ -90,6 +91,9 @@ class Tracer:
         else:
             self.note_gap(f"Only the first {_MAX_STEPS:,} CUDA calls of each process were searched.")
 
+    def note_accesses(self, accesses: list[SeenAccess]) -> None:
+        self.trace.accesses += accesses
+
     def note_gap(self, sentence: str) -> None:
         if sentence not in self.trace.gaps:
             self.trace.gaps.append(sentence)
@@ -111,7 +115,9 @@ class Tracer:
         return self._on_line if self._is_users(frame.f_code.co_filename) else None
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Callable[..., Any]:
-        if event == "line":
+        # A loop on one line, such as a comprehension, is one step. Recording each iteration would slow the host.
+        if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) != self._last_line:
+            self._last_line = line
             self.step("", "line")
         return self._on_line
 

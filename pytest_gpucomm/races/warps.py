@@ -8,16 +8,18 @@ or some blocks held.
 Holds at two accesses can cancel out, for example when they delay both the producer and the consumer. So each access
 gets its own reruns if time allows. Otherwise, neighbouring accesses share a rerun, and a bisection finds the access
 that caused a failure.
+
+The holds of one kernel share a fixed time, so a kernel with hundreds of accesses gets short holds. A short hold is
+enough for another warp or another GPU to overtake. The host needs longer, but it can overtake only the accesses that
+follow the kernel's last synchronisation. So the last accesses of such a kernel also get long holds.
 """
 
 from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
-from pytest_gpucomm.races.reruns import MAX_HOLDS, SHORTEST_DELAY, Reruns
+from pytest_gpucomm.races.reruns import LONGEST_DELAY, SHORTEST_DELAY, Reruns
 from pytest_gpucomm.races.streams import ends_first, grouped_by
 
 # Each warp is in one of four classes. From the lowest bit up, they are the first warp of the first block, the other
@@ -31,10 +33,12 @@ WARP_GROUPS = {
     0b0010: "all warps of the first block but its first",
 }
 
-_LONGEST_DELAY = 0.05
+_ALL_WARPS = 0b1111
+_SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
+_LAST_ACCESSES = 32  # of a large kernel, which get long holds too
 _SURVEYED_LAUNCHES = 16  # of each kernel in each process
 _HELD_LAUNCHES = 3  # the most launches in which one access is held
-_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held
+_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then the holds get shorter
 _SECONDS_OF_RERUNS = 1.5  # for each kernel, not counting the delays; past this, accesses share reruns
 
 
@@ -48,9 +52,16 @@ class _Attempt(NamedTuple):
     holds: list[SeenAccess]  # one instruction, in one or more launches
 
 
+class _Batch(NamedTuple):
+    """The attempts of one rerun."""
+
+    attempts: list[_Attempt]
+    delay: float  # of each hold
+
+
 def launches_to_survey(trace: RerunTrace) -> list[TracedStep]:
     """Choose launches of each kernel that may communicate, from as many lines of Python as possible."""
-    launches = [step for step in trace.steps if _may_communicate(step) and not step.captured and not step.site.process]
+    launches = [step for step in trace.steps if _may_communicate(step) and not step.captured]
     chosen = []
     for of_kernel in grouped_by(launches, lambda step: (step.site.issuer, step.site.name)):
         lines = [ends_first(steps) for steps in grouped_by(of_kernel, lambda step: step.site.line)]
@@ -59,8 +70,8 @@ def launches_to_survey(trace: RerunTrace) -> list[TracedStep]:
     return chosen
 
 
-def kernels_out_of_reach(trace: RerunTrace, launches: list[TracedStep]) -> set[str]:
-    """Return the kernels that may communicate, but are launched only by graphs or by child processes."""
+def kernels_only_in_graphs(trace: RerunTrace, launches: list[TracedStep]) -> set[str]:
+    """Return the kernels that may communicate, but cannot be searched because only graphs launch them."""
     return {step.site.name for step in trace.steps if _may_communicate(step)} - {step.site.name for step in launches}
 
 
@@ -69,12 +80,8 @@ def find_suspects(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -
     order = {step.site: index for index, step in enumerate(survey.steps)}
     accesses = sorted(survey.accesses, key=lambda access: order.get(access.launch, 0))
     for of_kernel in grouped_by(accesses, lambda access: access.launch.name):
-        attempts = _attempts(of_kernel)
-        holds = sum(len(attempt.holds) for attempt in attempts)
-        affordable = min(_SECONDS_OF_DELAY / holds, SHORTEST_DELAY + reruns.seconds, _LONGEST_DELAY)
-        rerun = Rerun(delay=round(max(affordable, SHORTEST_DELAY), 3), patched=patched)
-        batches = _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds))
-        if suspect := next(filter(None, (_search_batch(batch, rerun, reruns) for batch in batches)), None):
+        batches = _batches_of_kernel(_attempts(of_kernel), reruns.seconds)
+        if suspect := next(filter(None, (_search_batch(batch, patched, reruns) for batch in batches)), None):
             yield suspect
 
 
@@ -104,24 +111,43 @@ def _of_distinct_processes(accesses: list[SeenAccess]) -> list[SeenAccess]:
     return [access for same in alike for own in same[:: max(len(same) - 1, 1)] for access in own]
 
 
-def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Attempt]]:
-    """Divide the attempts into batches, one for each rerun. A batch holds one group of warps, in one process."""
-    alike = grouped_by(attempts, lambda attempt: (attempt.holds[0].launch.issuer, attempt.group))
-    # If time allows, separate loads from stores, so that a rerun does not hold both the producer and the consumer.
-    if affordable_reruns >= len(alike):
-        alike = [part for each in alike for part in grouped_by(each, lambda attempt: attempt.holds[0].kind == "load")]
+def _batches_of_kernel(attempts: list[_Attempt], test_seconds: float) -> list[_Batch]:
+    """Choose the length of a kernel's holds, and the attempts that share a rerun."""
+    affordable = _SECONDS_OF_DELAY / _count_holds(attempts)
+    delay = max(min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_HOLD), _SHORTEST_HOLD)
+    batches = _batches(attempts, delay, int(_SECONDS_OF_RERUNS / test_seconds))
+    if delay < SHORTEST_DELAY:
+        last = [attempt for attempt in attempts if attempt.group == _ALL_WARPS][:_LAST_ACCESSES]
+        batches += _batches(last, SHORTEST_DELAY, affordable_reruns=1)
+    return batches
+
+
+def _batches(attempts: list[_Attempt], delay: float, affordable_reruns: int) -> list[_Batch]:
+    """Divide the attempts into batches, one for each rerun.
+
+    A batch holds one group of warps, in one process. It has either loads or stores, so that a rerun does not hold both
+    the producer and the consumer.
+    """
+    alike = grouped_by(attempts, lambda each: (each.holds[0].launch.issuer, each.group, each.holds[0].kind == "load"))
     most_holds = max(len(attempt.holds) for attempt in attempts)
-    size = min(ceil(len(attempts) / max(affordable_reruns, 1)), MAX_HOLDS // most_holds)
-    batches = [each[start : start + size] for each in alike for start in range(0, len(each), size)]
-    return sorted(batches, key=lambda batch: -batch[0].holds[0].offset)
+    size = min(ceil(len(attempts) / max(affordable_reruns, 1)), int(LONGEST_DELAY / delay / most_holds))
+    batches = [_Batch(each[start : start + size], delay) for each in alike for start in range(0, len(each), size)]
+    return sorted(batches, key=lambda batch: -batch.attempts[0].holds[0].offset)
 
 
-def _search_batch(batch: list[_Attempt], rerun: Rerun, reruns: Reruns) -> WarpSuspect | None:
+def _search_batch(batch: _Batch, patched: frozenset[str], reruns: Reruns) -> WarpSuspect | None:
     def holding(attempts: list[_Attempt]) -> Rerun:
-        return replace(rerun, held_warps=tuple(access for attempt in attempts for access in attempt.holds))
+        # A warp's consecutive holds add up. So as the bisection removes holds, the remaining holds share their time.
+        delay = round(batch.delay * _count_holds(batch.attempts) / _count_holds(attempts), 4)
+        holds = tuple(access for attempt in attempts for access in attempt.holds)
+        return Rerun(delay=delay, patched=patched, held_warps=holds)
 
-    if not reruns.fails(holding(batch)):
+    if not reruns.fails(holding(batch.attempts)):
         return None
-    in_order = batch[::-1]
+    in_order = batch.attempts[::-1]
     guilty = in_order[reruns.last_failing(len(in_order), lambda start: holding(in_order[start:]))]
     return WarpSuspect(holding([guilty]), WARP_GROUPS[guilty.group])
+
+
+def _count_holds(attempts: list[_Attempt]) -> int:
+    return sum(len(attempt.holds) for attempt in attempts)

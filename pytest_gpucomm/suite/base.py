@@ -123,6 +123,7 @@ class Suite(Promises):
         """A call moves the data that its buffers hold now, although their addresses were used before or were freed."""
         suite_runner.run(common.lifetimes)
 
+    @pytest.mark.gpu_races(False)  # The search would take minutes, and `test_races` makes the same calls.
     def test_long_run(self, suite_runner: SuiteRunner) -> None:
         """Calls stay right after hundreds or thousands of calls, when a library's narrow counters wrap."""
         suite_runner.run(common.long_run)

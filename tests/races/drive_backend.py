@@ -81,3 +81,30 @@ print([(step.site.process, step.site.name) for step in trace.steps])
 
 with running("hold in children", delay=0.01, held=frozenset(step.site for step in trace.steps)):
     start_children()
+
+CHILD = f"""
+import ctypes, os, sys
+from pytest_gpucomm.device.kernel import host_bytes
+from pytest_gpucomm.races.cuda.patches import PLAN
+fake, cubin = ctypes.CDLL({fake._name!r}), sys.stdin.buffer.read()
+fake.launch.restype = ctypes.c_void_p
+print(os.environ.get("CUDA_MODULE_LOADING"))
+fake.load_module(cubin, len(cubin))
+if address := fake.launch(b"send", 0x60):
+    plan = host_bytes(address, PLAN.itemsize).view(PLAN)[0]
+    print(plan["nanoseconds"], plan["slots"][3].tolist())
+    plan["slots"][3] = 0x31, 0, 0b0011, 2
+"""
+
+
+def run_a_kernel_in_a_child(title, **rerun):
+    with running(title, **rerun) as trace:
+        subprocess.run([sys.executable, "-uc", CHILD], input=cubin)
+    return trace
+
+
+(step,) = run_a_kernel_in_a_child("trace a child's kernel").steps
+patched = frozenset(["send"])
+(access,) = run_a_kernel_in_a_child("survey it", patched=patched, surveyed=frozenset([step.site])).accesses
+print(access.launch.process, *access[1:])
+run_a_kernel_in_a_child("hold its warps", delay=0.01, patched=patched, held_warps=(access,))

@@ -102,7 +102,7 @@ int cuGetProcAddress_v2_(const char *name, void **function) {
   struct { const char *name; void *function; } known[] = {
       {"cuCtxGetCurrent", get_context}, {"cuStreamGetCtx", get_stream_context}, {"cuCtxGetDevice", get_device},
       {"cuDeviceGetAttribute", get_attribute}, {"cuStreamIsCapturing", is_capturing}, {"cuMemAlloc", allocate},
-      {"cuMemcpyHtoD", copy}, {"cuMemcpyDtoH", copy}, {"cuMemsetD8Async", set}, {"cuLaunchKernel", hold},
+      {"cuMemcpyHtoDAsync", copy}, {"cuMemcpyDtoH", copy}, {"cuMemsetD8Async", set}, {"cuLaunchKernel", hold},
       {"cuThreadExchangeStreamCaptureMode", exchange_mode}, {"cuFuncGetName", get_name},
       {"cuCtxGetId", get_id}};
   *function = succeed;

@@ -55,6 +55,7 @@ def test_a_search_on_a_fake_driver(tmp_path):
     (folder / "libsanitizer-public.so").symlink_to("libcuda.so.1")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": path}
+    environment.pop("CUDA_MODULE_LOADING", None)
     command = [sys.executable, "-u", "-Wignore::DeprecationWarning", HERE / "drive_backend.py"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
@@ -69,6 +70,9 @@ def test_a_search_on_a_fake_driver(tmp_path):
         *("- trace children", "launch new", "launch forked", "[('child 1', 'new'), ('child 2', 'forked')]"),
         *("- hold in children", "hold 0x60 for 10000000 ns", "launch new"),
         *("hold 0x70 for 10000000 ns", "launch forked"),
+        *("- trace a child's kernel", "EAGER", launch),
+        *("- survey it", "None", "patch", launch, "0 (0, 0, 0, 0)", "child 1 48 store 3 k.cu:2"),
+        *("- hold its warps", "None", "patch", launch, "10000000 (49, 0, 3, 0)"),
     ]
 
 
@@ -106,6 +110,11 @@ def test_each_kernel_of_a_cubin_has_its_own_source_lines():
             "_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL_24ncclDevKernelArgs",
             "ncclDevKernel_AllReduce_Sum_f32_RING_LL_",
             False,
+        ),
+        (
+            "_ZN50_GLOBAL__N__fa15d16e_17_RangeFactories_cu_38772b0829elementwise_kernel_with_indexIiEEvT_",
+            "elementwise_kernel_with_index",
+            True,
         ),
         ("cupy_add__float32_float32_float32", "cupy_add__float32_float32_float32", True),
     ],

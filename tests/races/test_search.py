@@ -96,6 +96,20 @@ def test_a_long_loop_on_the_host_does_not_lengthen_the_search():
     assert reruns(500) == reruns(1)
 
 
+def test_the_overtaker_is_named_although_tracing_its_lines_slows_the_host():
+    class Slowed(Model):
+        def run(self, rerun, timeout):
+            result = super().run(rerun, timeout)
+            if not rerun.traces_lines:
+                return result
+            return result._replace(seconds=0.1, failure=result.failure if rerun.delay > 0.1 else "")
+
+    model = Slowed()
+    model.plant(model.add("t.py:1"), model.add("t.py:2", "", "line", name=""))
+    (race,) = model.search().found
+    assert (race.overtaken_by.line, race.delay) == ("t.py:2", 0.01)
+
+
 def test_a_reader_that_lags_behind_many_short_steps_is_outlasted():
     model = Model()
     model.add("t.py:1", role="wait", name="host wait")
@@ -292,8 +306,59 @@ def test_the_access_and_the_warps_of_a_race_in_a_kernel_are_named(seconds):
 def test_a_slow_test_still_has_every_access_held_for_every_group_of_warps():
     model = kernel_test(lambda rerun: False, 2.0)
     search = model.search()
-    assert (search.kernels, search.accesses) == (1, 20) and search.reruns <= 10
+    assert (search.kernels, search.accesses) == (1, 20) and search.reruns <= 15
     assert len({access[1:] for rerun in model.reruns for access in rerun.held_warps}) == 20 * 6
+
+
+def large_kernel(fails):
+    """Two ranks launch a kernel with 500 loads and stores, as NCCL's kernels have."""
+    model = Model(fails, seconds=0.02)
+    for rank in 0, 1:
+        launch = model.add("t.py:1", name="_Z4ringPi", opaque=False, rank=rank)
+        kinds = itertools.cycle(["load", "store"])
+        model.accesses += [SeenAccess(launch, 16 * n, next(kinds), 0b1111, f"k.cu:{n}") for n in range(500)]
+    return model
+
+
+def test_a_large_kernel_gets_short_holds_at_every_access():
+    model = large_kernel(lambda rerun: False)
+    assert model.search().accesses == 500
+    held = [access for rerun in model.reruns for access in rerun.held_warps]
+    assert len(set(held)) == 2 * 500 * 6
+    assert sum(rerun.delay * len(rerun.held_warps) for rerun in model.reruns) < len(held) * 0.0011
+
+
+def test_the_last_accesses_of_a_large_kernel_also_get_long_holds():
+    model = large_kernel(lambda rerun: rerun.delay >= 0.01 and any(a.line == "k.cu:490" for a in rerun.held_warps))
+    assert [race.access.line for race in model.search().found] == ["k.cu:490"]
+
+
+def test_a_race_that_only_several_short_holds_together_expose_is_confirmed():
+    def fails(rerun):
+        return rerun.delay * sum(100 <= access.offset // 16 <= 140 for access in rerun.held_warps) > 0.015
+
+    (race,) = large_kernel(fails).search().found
+    assert 100 <= race.access.offset // 16 <= 140
+
+
+def test_a_slow_test_does_not_hold_the_producer_and_the_consumer_together():
+    def fails(rerun):
+        return {access.kind for access in rerun.held_warps} == {"store"}
+
+    model = kernel_test(fails, 2.0)
+    model.accesses += [access._replace(offset=access.offset + 512, kind="load") for access in model.accesses[:1]]
+    del model.accesses[1:-1]
+    assert [race.access.kind for race in model.search().found] == ["store"]
+
+
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_child_that_does_not_report_its_survey_is_a_gap(reports):
+    model = Model()
+    launch = model.add("t.py:1", name="send", opaque=False)._replace(process="child 1")
+    model.steps[0] = model.steps[0]._replace(site=launch)
+    model.accesses = [SeenAccess(launch, 0, "store", 0b1111, "")] * reports
+    search = model.search()
+    assert (search.kernels, any("atexit" in gap for gap in search.gaps)) == (reports, not reports)
 
 
 def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race():

@@ -90,7 +90,7 @@ class CudaBackend:
                     tracer.note_gap("Only the first launches of a graph had delays between their nodes.")
                 context.allow_captured_holds(0)
             if tracer:
-                tracer.trace.accesses = self._patches.surveyed_accesses(tracer.rerun)
+                tracer.note_accesses(self._patches.surveyed_accesses(tracer.rerun, tracer.process))
                 for gap in self._patches.gaps:
                     tracer.note_gap(gap)
 
@@ -196,6 +196,7 @@ class CudaBackend:
             try:
                 with current(handle):
                     self._contexts[handle] = SearchedContext(handle, self._captured_holds)
+                self._patches.prepare(self._contexts[handle])
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
         return self._contexts[handle]

@@ -61,6 +61,11 @@ class SearchedContext:
         checked(cu.cuMemsetD8Async, address, OVERWRITING_BYTE, nbytes, self._stream)
         checked(cu.cuStreamSynchronize, self._stream)
 
+    def write(self, address: int, host_address: int, nbytes: int) -> None:
+        """Copy from the host to the GPU, without waiting for any of the test's streams."""
+        checked(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self._stream)
+        checked(cu.cuStreamSynchronize, self._stream)
+
     def synchronize(self) -> None:
         with current(self.handle):
             checked(cu.cuCtxSynchronize)

@@ -35,70 +35,64 @@ class KernelPatches:
         self.gaps: list[str] = []
         self._sanitizer = sanitizer
         self._contexts: dict[int, SearchedContext] = {}  # contexts that have loaded `patch.cu`
-        self._modules: dict[int, tuple[int, set[str]]] = {}  # by module: its context and its launched kernels
+        self._modules: dict[int, tuple[int, set[str]]] = {}  # by module: its context and its known kernels
         # The cubin of each module that was loaded during the search. It is empty if the cubin has no line information.
         self._cubins: dict[int, bytes] = {}
         self._patched: set[int] = set()
         self._wanted: frozenset[str] = frozenset()
+        self._initial_plans = np.zeros(0, PLAN)  # of this rerun; each context gets a copy
         self._plans: dict[int, tuple[int, int]] = {}  # by context: the address and the size of its plans
         self._plan_numbers: dict[StepSite, int] = {}
         self._launched: dict[StepSite, tuple[int, bytes | None, ctypes.c_uint64]] = {}  # context, cubin, kernel's start
 
     def begin(self, rerun: Rerun, rank: int, contexts: Collection[SearchedContext]) -> None:
-        """Patch the kernels that the rerun names, and no others, and upload the plans of this rank's launches."""
-        self.gaps, self._launched = [], {}
-        for handle in [handle for handle, context in self._contexts.items() if context not in contexts]:
-            del self._contexts[handle]
-            self._plans.pop(handle, None)
-        if rerun.patched:
-            for context in contexts:
-                self.prepare(context)
-        self.patch_only(rerun.patched)
+        """Make the plans of this rank's launches, and prepare the existing contexts for the rerun."""
+        self.gaps, self._launched, self._wanted = [], {}, rerun.patched
         launches = dict.fromkeys([*rerun.surveyed, *(access.launch for access in rerun.held_warps)])
-        own_launches = [launch for launch in launches if (launch.rank, launch.process) == (rank, "")]
+        own_launches = [launch for launch in launches if launch.rank == rank]
         self._plan_numbers = {launch: number for number, launch in enumerate(own_launches)}
-        plans = np.zeros(len(own_launches), PLAN)
+        self._initial_plans = np.zeros(len(own_launches), PLAN)
         for access in rerun.held_warps:
             if access.launch in self._plan_numbers:
-                _add_hold(plans[self._plan_numbers[access.launch]], access, rerun.delay)
-        if own_launches:
-            for handle in self._contexts:
-                self._upload(handle, plans)
+                _add_hold(self._initial_plans[self._plan_numbers[access.launch]], access, rerun.delay)
+        self._contexts = {handle: context for handle, context in self._contexts.items() if context in contexts}
+        for context in contexts:
+            self.prepare(context)
+        if not rerun.patched:
+            self._unpatch()
 
     def prepare(self, context: SearchedContext) -> None:
-        if context.handle not in self._contexts:
+        """Upload the rerun's plans to a context, and patch those of the context's modules that have a wanted kernel."""
+        if not self._wanted:
+            return
+        if self._contexts.get(context.handle) is not context:
             self._sanitizer.add_patches(context.handle, compiled("patch.cu", context.arch, PATCH_OPTION))
             self._contexts[context.handle] = context
-
-    def patch_only(self, kernels: frozenset[str]) -> None:
-        self._wanted = kernels
-        for module, (context, launched) in list(self._modules.items()):
-            if not kernels.isdisjoint(launched):
-                self._patch(context, module, launched & kernels)
-            elif module in self._patched and not kernels:
-                self._patched.remove(module)
-                with current(context):
-                    self._sanitizer.unpatch(module)
+            self._plans.pop(context.handle, None)  # A context that was reset keeps its handle, but not its memory.
+        if len(self._initial_plans):
+            self._upload_plans(context)
+        for module in list(self._modules):
+            self._patch_if_wanted(module)
 
     def rest(self) -> None:
         """Undo all patches. Also forget the modules, because no callback will report their unloading from now on."""
-        self.patch_only(frozenset())
+        self._wanted = frozenset()
+        self._unpatch()
         self._modules.clear()
 
     def on_module_loaded(self, loaded: ResourceModuleData) -> None:
         """Keep the line information of a newly loaded module, and patch the module if it has a wanted kernel.
 
-        A test may load its module again in every run, and then `begin` cannot patch the module in advance.
+        `begin` cannot patch such a module in advance. A new process loads all its modules during the rerun, and a test
+        may load its module again in every run.
         """
-        self._modules[loaded.module] = loaded.context, set()
-        self._cubins[loaded.module] = b""
-        if not loaded.pCubin or loaded.cubinSize > _LARGEST_KEPT_CUBIN:
-            return
-        cubin = ctypes.string_at(loaded.pCubin, loaded.cubinSize)
-        if b".debug_line\0" in cubin:
-            self._cubins[loaded.module] = cubin
-        if kernels := {name for name in self._wanted if f".text.{name}\0".encode() in cubin}:
-            self._patch(loaded.context, loaded.module, kernels)
+        is_small = loaded.cubinSize <= _LARGEST_KEPT_CUBIN
+        is_needed = loaded.pCubin and (is_small or self._wanted)
+        cubin = ctypes.string_at(loaded.pCubin, loaded.cubinSize) if is_needed else b""
+        kernels = {name for name in self._wanted if f".text.{name}\0".encode() in cubin}
+        self._modules[loaded.module] = loaded.context, kernels
+        self._cubins[loaded.module] = cubin if is_small and b".debug_line\0" in cubin else b""
+        self._patch_if_wanted(loaded.module)
 
     def on_module_unloading(self, module: int) -> None:
         self._modules.pop(module, None)
@@ -107,17 +101,17 @@ class KernelPatches:
 
     def on_launch(self, launch: LaunchData, site: StepSite | None) -> None:
         self._modules.setdefault(launch.module, (launch.context, set()))[1].add(launch.functionName.decode())
-        if site in self._plan_numbers and site and launch.module in self._patched and launch.context in self._plans:
+        if site in self._plan_numbers and site and launch.module in self._patched:
             plan = self._plans[launch.context][0] + self._plan_numbers[site] * PLAN.itemsize
             start = ctypes.c_uint64(self._sanitizer.start_address(launch))
             self._launched[site] = launch.context, self._cubins.get(launch.module), start
             self._sanitizer.write_before(launch, plan, start)
             self._sanitizer.set_launch_data(launch, plan)
 
-    def surveyed_accesses(self, rerun: Rerun) -> list[SeenAccess]:
-        """Read what the surveyed launches executed. The GPUs must be idle."""
+    def surveyed_accesses(self, rerun: Rerun, process: str) -> list[SeenAccess]:
+        """Read what the surveyed launches of this process executed. The GPUs must be idle."""
         accesses = []
-        for site in rerun.surveyed & self._plan_numbers.keys():
+        for site in (site for site in self._plan_numbers if site in rerun.surveyed and site.process == process):
             if site not in self._launched:
                 self._note_gap(site.name, "its launch could not be instrumented")
                 continue
@@ -134,26 +128,33 @@ class KernelPatches:
                 accesses.append(SeenAccess(site, offset, _KINDS.get(flags, "load"), warps, _line(cubin, site, offset)))
         return accesses
 
-    def _patch(self, context: int, module: int, kernels: set[str]) -> None:
-        if module in self._patched or context not in self._contexts:
+    def _patch_if_wanted(self, module: int) -> None:
+        context, kernels = self._modules[module]
+        if kernels.isdisjoint(self._wanted) or module in self._patched or context not in self._contexts:
             return
         try:
             with current(context):
                 self._sanitizer.patch(module, "gpucomm_before_access")
             self._patched.add(module)
         except Unavailable as refusal:
-            for kernel in kernels:
+            for kernel in kernels & self._wanted:
                 self._note_gap(kernel, str(refusal))
 
-    def _upload(self, context: int, plans: np.ndarray[Any, Any]) -> None:
-        with current(context):
-            address, size = self._plans.get(context, (0, 0))
+    def _unpatch(self) -> None:
+        while self._patched:
+            module = self._patched.pop()
+            with current(self._modules[module][0]):
+                self._sanitizer.unpatch(module)
+
+    def _upload_plans(self, context: SearchedContext) -> None:
+        plans = self._initial_plans
+        address, size = self._plans.get(context.handle, (0, 0))
+        with current(context.handle):
             if size < plans.nbytes:
                 if address:
                     checked(cu.cuMemFree, address)
-                address, size = self._plans[context] = int(checked(cu.cuMemAlloc, plans.nbytes)), plans.nbytes
-            checked(cu.cuMemcpyHtoD, address, plans.ctypes.data, plans.nbytes)
-            checked(cu.cuCtxSynchronize)
+                address, _ = self._plans[context.handle] = int(checked(cu.cuMemAlloc, plans.nbytes)), plans.nbytes
+            context.write(address, plans.ctypes.data, plans.nbytes)
 
     def _note_gap(self, symbol: str, reason: str) -> None:
         self.gaps.append(f"The kernel {readable_name(symbol)} was not searched in full: {reason}.")

@@ -110,6 +110,38 @@ extern "C" __global__ void put_signals_too_soon(volatile int* peer, int fixed) {
   if (threadIdx.x == 0) signal(peer + blockDim.x, 1);
 }
 
+// Stands for the unrolled loops of a large kernel: 400 loads and stores that have no race.
+__device__ __forceinline__ void many_accesses(volatile int* own) {
+#pragma unroll
+  for (int turn = 0; turn < 200; ++turn) *own = *own + 1;
+}
+
+// The race of `flag_before_all_warps`, in the middle of a large kernel.
+extern "C" __global__ void flag_in_a_large_kernel(volatile int* data, int* flag, int* out, int fixed) {
+  if (blockIdx.x == 0) {
+    data[threadIdx.x] = 7;  // delayed
+    if (fixed) __syncthreads();
+    if (threadIdx.x == 0) signal(flag, 1);
+  }
+  many_accesses(data + blockDim.x + threadIdx.x);
+  if (blockIdx.x == 0) return;
+  wait_for(flag, 1);
+  out[threadIdx.x] = data[threadIdx.x];
+}
+
+// The race of `all_reduce_without_end_barrier`, at the end of a large kernel.
+extern "C" __global__ void large_all_reduce_without_end_barrier(int* own, int* peer, int* out, int fixed) {
+  volatile int* theirs = peer;
+  many_accesses(out + threadIdx.x);
+  if (threadIdx.x == 0) signal(peer + blockDim.x, 1);
+  wait_for(own + blockDim.x, 1);
+  out[threadIdx.x] = own[threadIdx.x] + theirs[threadIdx.x];  // delayed
+  if (!fixed) return;
+  __syncthreads();
+  if (threadIdx.x == 0) signal(peer + blockDim.x + 1, 1);
+  wait_for(own + blockDim.x + 1, 1);
+}
+
 // With a programmatic dependent launch, the next kernel may start as soon as this one says so.
 extern "C" __global__ void dependent_launch_is_released_early(volatile int* data, int fixed) {
 #if __CUDA_ARCH__ >= 900

@@ -41,6 +41,10 @@ def test_last_block_counts_too_soon(run):
     run(blocks=4, results=4)
 
 
+def test_flag_in_a_large_kernel(run):
+    run(blocks=2, results=1)
+
+
 @pytest.mark.gpu_requires("cc>=9")
 def test_dependent_launch_is_released_early(kernels, fixed):
     data, out = cupy.zeros(THREADS, int32), cupy.zeros(THREADS, int32)

@@ -96,16 +96,31 @@ def memories(cuda_ipc):
     return shared[cuda_ipc.rank], shared[1 - cuda_ipc.rank]
 
 
+@pytest.fixture
+def all_reduce(request, fixed, memories, kernels):
+    """Return a function that runs the kernel of the test's name, and then reuses the kernel's input."""
+
+    def all_reduce():
+        own, peer = memories
+        own[:THREADS] = 3
+        out = own[:THREADS].copy()
+        kernels(request.node.originalname.removeprefix("test_"))((1,), (THREADS,), (own, peer, out, int32(fixed)))
+        result = out.get()
+        settle()
+        own[:THREADS] = 0
+        assert (result == 6).all()
+
+    return all_reduce
+
+
 @pytest.mark.gpu_requires("hardware")
-def test_all_reduce_without_end_barrier(fixed, memories, kernels):
-    own, peer = memories
-    own[:THREADS] = 3
-    out = own[:THREADS].copy()
-    kernels("all_reduce_without_end_barrier")((1,), (THREADS,), (own, peer, out, int32(fixed)))
-    result = out.get()
-    settle()
-    own[:THREADS] = 0
-    assert (result == 6).all()
+def test_all_reduce_without_end_barrier(all_reduce):
+    all_reduce()
+
+
+@pytest.mark.gpu_requires("hardware")
+def test_large_all_reduce_without_end_barrier(all_reduce):
+    all_reduce()
 
 
 @pytest.mark.gpu_requires("hardware")
