@@ -60,12 +60,14 @@ class SeenAccess(NamedTuple):
     # The line in the kernel's source. It is empty if the binary has no line information, and None if the binary was
     # loaded before the search began.
     line: str | None
+    executions: int = 0  # by the threads of the first block together
+    delay: float = 0.0  # In a rerun that holds this access, the hold lasts this many seconds.
 
 
 class Rerun(Struct, frozen=True, kw_only=True):
     """How to run the test again. With the defaults, the run is traced and nothing is delayed."""
 
-    delay: float = 0.0  # the seconds that each hold lasts
+    delay: float = 0.0  # the seconds that each hold on a stream lasts, or the longest hold inside a kernel
     held: frozenset[StepSite] = frozenset()  # the stream operations to delay
     held_warps: tuple[SeenAccess, ...] = ()  # the accesses to delay, each for the classes in its `warps`
     patched: frozenset[str] = frozenset()  # the kernels to instrument

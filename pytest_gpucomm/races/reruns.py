@@ -89,8 +89,8 @@ class Reruns:
 
     def delayed(self, rerun: Rerun) -> RerunResult:
         """Run the test with a delay, and follow a failure with a control."""
-        holds = len(rerun.held) + len(rerun.held_warps)
-        result = self._run(rerun, self.seconds, _DEADLINE_FACTOR * holds * rerun.delay)
+        total_delay = len(rerun.held) * rerun.delay + sum(access.delay for access in rerun.held_warps)
+        result = self._run(rerun, self.seconds, _DEADLINE_FACTOR * total_delay)
         if result.failure:
             self.last_failure = result.failure
             if len(self.failed_controls) == _EXCUSED_CONTROLS:

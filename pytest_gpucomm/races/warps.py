@@ -9,16 +9,19 @@ Holds at two accesses can cancel out, for example when they delay both the produ
 gets its own reruns if time allows. Otherwise, neighbouring accesses share a rerun, and a bisection finds the access
 that caused a failure.
 
-The holds of one kernel share a fixed time, so a kernel with hundreds of accesses gets short holds. A short hold is
-enough for another warp or another GPU to overtake. The host needs longer, but it can overtake only the accesses that
-follow the kernel's last synchronisation. So the last accesses of such a kernel also get long holds.
+A large kernel has hundreds of accesses, most of which come from unrolled loops. Long holds at all of them would take
+minutes. But a hold also delays the accesses that follow it, until the warp next signals or waits. Signals and polling
+loops are executed by other threads than the data accesses around them, or more often. So the accesses are divided into
+sequences that the same warps execute equally often. In a large kernel, only the first load and the first store of each
+sequence get a long hold. Every other access gets a brief hold.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from itertools import groupby
 from math import ceil
 from typing import NamedTuple
 
-from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
+from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, StepSite, TracedStep
 from pytest_gpucomm.races.reruns import LONGEST_DELAY, SHORTEST_DELAY, Reruns
 from pytest_gpucomm.races.streams import ends_first, grouped_by
 
@@ -33,12 +36,10 @@ WARP_GROUPS = {
     0b0010: "all warps of the first block but its first",
 }
 
-_ALL_WARPS = 0b1111
-_SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
-_LAST_ACCESSES = 32  # of a large kernel, which get long holds too
+_BRIEF_DELAY, _LONGEST_DELAY = 0.001, 0.05  # seconds
 _SURVEYED_LAUNCHES = 16  # of each kernel in each process
 _HELD_LAUNCHES = 3  # the most launches in which one access is held
-_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then the holds get shorter
+_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then some holds are brief
 _SECONDS_OF_RERUNS = 1.5  # for each kernel, not counting the delays; past this, accesses share reruns
 
 
@@ -51,12 +52,9 @@ class _Attempt(NamedTuple):
     group: int  # a key of WARP_GROUPS
     holds: list[SeenAccess]  # one instruction, in one or more launches
 
-
-class _Batch(NamedTuple):
-    """The attempts of one rerun."""
-
-    attempts: list[_Attempt]
-    delay: float  # of each hold
+    @property
+    def offset(self) -> int:
+        return self.holds[0].offset
 
 
 def launches_to_survey(trace: RerunTrace) -> list[TracedStep]:
@@ -76,13 +74,17 @@ def kernels_only_in_graphs(trace: RerunTrace, launches: list[TracedStep]) -> set
 
 
 def find_suspects(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -> Iterator[WarpSuspect]:
-    """Yield the accesses whose hold made the test fail. Each kernel yields at most one access."""
+    """Yield, for each kernel, the last access whose hold makes the test fail, if the kernel has such an access."""
     order = {step.site: index for index, step in enumerate(survey.steps)}
     accesses = sorted(survey.accesses, key=lambda access: order.get(access.launch, 0))
     for of_kernel in grouped_by(accesses, lambda access: access.launch.name):
-        batches = _batches_of_kernel(_attempts(of_kernel), reruns.seconds)
-        if suspect := next(filter(None, (_search_batch(batch, patched, reruns) for batch in batches)), None):
-            yield suspect
+        attempts = _with_delays(_attempts(of_kernel), _starts_of_sequences(of_kernel), reruns.seconds)
+        guilty: _Attempt | None = None
+        for batch in _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds)):
+            if later := [attempt for attempt in batch if not guilty or attempt.offset > guilty.offset]:
+                guilty = _search_batch(later, patched, reruns) or guilty
+        if guilty:
+            yield WarpSuspect(_rerun([guilty], patched), WARP_GROUPS[guilty.group])
 
 
 def _may_communicate(step: TracedStep) -> bool:
@@ -100,7 +102,7 @@ def _attempts(accesses: list[SeenAccess]) -> list[_Attempt]:
             if warps:
                 attempts.append(_Attempt(group, [access._replace(warps=warps) for access in ends_first(launches)]))
     affordable = max(1, min(int(_SECONDS_OF_DELAY / SHORTEST_DELAY / len(attempts)), _HELD_LAUNCHES))
-    attempts.sort(key=lambda attempt: (-attempt.holds[0].offset, list(WARP_GROUPS).index(attempt.group)))
+    attempts.sort(key=lambda attempt: (-attempt.offset, list(WARP_GROUPS).index(attempt.group)))
     return [_Attempt(group, holds[:affordable]) for group, holds in attempts]
 
 
@@ -111,43 +113,75 @@ def _of_distinct_processes(accesses: list[SeenAccess]) -> list[SeenAccess]:
     return [access for same in alike for own in same[:: max(len(same) - 1, 1)] for access in own]
 
 
-def _batches_of_kernel(attempts: list[_Attempt], test_seconds: float) -> list[_Batch]:
-    """Choose the length of a kernel's holds, and the attempts that share a rerun."""
-    affordable = _SECONDS_OF_DELAY / _count_holds(attempts)
-    delay = max(min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_HOLD), _SHORTEST_HOLD)
-    batches = _batches(attempts, delay, int(_SECONDS_OF_RERUNS / test_seconds))
-    if delay < SHORTEST_DELAY:
-        last = [attempt for attempt in attempts if attempt.group == _ALL_WARPS][:_LAST_ACCESSES]
-        batches += _batches(last, SHORTEST_DELAY, affordable_reruns=1)
-    return batches
+def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]]:
+    """Return the launch and the offset of the first load, and of the first store, in each sequence of accesses."""
+    starts = set()
+    for of_launch in grouped_by(accesses, lambda access: access.launch):
+        in_order = sorted(of_launch, key=lambda access: access.offset)
+        for _, sequence in groupby(in_order, lambda access: (access.warps, access.executions)):
+            starts |= {(first.launch, first.offset) for first, *_ in grouped_by(sequence, _is_load)}
+    return starts
 
 
-def _batches(attempts: list[_Attempt], delay: float, affordable_reruns: int) -> list[_Batch]:
+def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], test_seconds: float) -> list[_Attempt]:
+    """Set the length of each hold. Ideally, a hold outlasts the rest of the test."""
+    affordable = _SECONDS_OF_DELAY / sum(len(attempt.holds) for attempt in attempts)
+    long_delay = max(min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_DELAY), SHORTEST_DELAY)
+
+    def with_delay(access: SeenAccess) -> SeenAccess:
+        is_long = affordable >= SHORTEST_DELAY or (access.launch, access.offset) in starts
+        return access._replace(delay=long_delay if is_long else _BRIEF_DELAY)
+
+    return [_Attempt(group, list(map(with_delay, holds))) for group, holds in attempts]
+
+
+def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Attempt]]:
     """Divide the attempts into batches, one for each rerun.
 
-    A batch holds one group of warps, in one process. It has either loads or stores, so that a rerun does not hold both
-    the producer and the consumer.
+    A batch must not hold both the producer and the consumer. So all its holds are in one process and for the same
+    classes of warps, and it has either loads or stores.
     """
-    alike = grouped_by(attempts, lambda each: (each.holds[0].launch.issuer, each.group, each.holds[0].kind == "load"))
-    most_holds = max(len(attempt.holds) for attempt in attempts)
-    size = min(ceil(len(attempts) / max(affordable_reruns, 1)), int(LONGEST_DELAY / delay / most_holds))
-    batches = [_Batch(each[start : start + size], delay) for each in alike for start in range(0, len(each), size)]
-    return sorted(batches, key=lambda batch: -batch.attempts[0].holds[0].offset)
+
+    def signature(attempt: _Attempt) -> Hashable:
+        return attempt.holds[0].launch.issuer, attempt.holds[0].warps, _is_load(attempt.holds[0])
+
+    size = ceil(len(attempts) / max(affordable_reruns, 1))
+    batches: list[list[_Attempt]] = []
+    for alike in grouped_by(attempts, signature):
+        batches.append([])
+        for attempt in alike:
+            if len(batches[-1]) == size or _total_delay([*batches[-1], attempt]) > LONGEST_DELAY:
+                batches.append([])
+            batches[-1].append(attempt)
+    return sorted(batches, key=lambda batch: -batch[0].offset)
 
 
-def _search_batch(batch: _Batch, patched: frozenset[str], reruns: Reruns) -> WarpSuspect | None:
-    def holding(attempts: list[_Attempt]) -> Rerun:
+def _search_batch(batch: list[_Attempt], patched: frozenset[str], reruns: Reruns) -> _Attempt | None:
+    """If holding the batch makes the test fail, return the batch's last attempt that does so."""
+
+    def starting_at(index: int) -> list[_Attempt]:
         # A warp's consecutive holds add up. So as the bisection removes holds, the remaining holds share their time.
-        delay = round(batch.delay * _count_holds(batch.attempts) / _count_holds(attempts), 4)
-        holds = tuple(access for attempt in attempts for access in attempt.holds)
-        return Rerun(delay=delay, patched=patched, held_warps=holds)
+        return _stretched(batch[::-1][index:], _total_delay(batch))
 
-    if not reruns.fails(holding(batch.attempts)):
+    if not reruns.fails(_rerun(batch, patched)):
         return None
-    in_order = batch.attempts[::-1]
-    guilty = in_order[reruns.last_failing(len(in_order), lambda start: holding(in_order[start:]))]
-    return WarpSuspect(holding([guilty]), WARP_GROUPS[guilty.group])
+    index = reruns.last_failing(len(batch), lambda index: _rerun(starting_at(index), patched))
+    return _stretched(starting_at(index)[:1], _total_delay(batch))[0]
 
 
-def _count_holds(attempts: list[_Attempt]) -> int:
-    return sum(len(attempt.holds) for attempt in attempts)
+def _stretched(attempts: list[_Attempt], total_delay: float) -> list[_Attempt]:
+    factor = total_delay / _total_delay(attempts)
+    return [_Attempt(group, [each._replace(delay=each.delay * factor) for each in holds]) for group, holds in attempts]
+
+
+def _rerun(attempts: list[_Attempt], patched: frozenset[str]) -> Rerun:
+    holds = tuple(access for attempt in attempts for access in attempt.holds)
+    return Rerun(delay=round(max(access.delay for access in holds), 3), patched=patched, held_warps=holds)
+
+
+def _total_delay(attempts: list[_Attempt]) -> float:
+    return sum(access.delay for attempt in attempts for access in attempt.holds)
+
+
+def _is_load(access: SeenAccess) -> bool:
+    return access.kind == "load"

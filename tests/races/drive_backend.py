@@ -56,12 +56,14 @@ fake.capture(0)
 
 with running("survey", patched=frozenset(["send"]), surveyed=frozenset([first])) as trace:
     plan, no_plan = launch_twice()
-    plan["slots"][3] = 0x31, 0, 0b0011, 2
-print(hex(plan["kernel_start"]), no_plan, *trace.accesses[0][1:])
+    plan["slots"][3] = 0x31, 0, 0b0011, 2, 64, 0
+print(hex(plan["kernel_start"]), no_plan, *trace.accesses[0][1:-1])
 
-with running("hold warps", delay=0.01, patched=frozenset(["send"]), held_warps=tuple(trace.accesses)):
+with running(
+    "hold warps", delay=0.01, patched=frozenset(["send"]), held_warps=(trace.accesses[0]._replace(delay=0.01),)
+):
     plan, _ = launch_twice()
-print(plan["nanoseconds"], np.flatnonzero(plan["slots"]["key"]), plan["slots"][3].tolist())
+print(plan["has_holds"], np.flatnonzero(plan["slots"]["key"]), plan["slots"][3].tolist())
 
 print("- the next test")
 backend.rest()
@@ -92,8 +94,8 @@ print(os.environ.get("CUDA_MODULE_LOADING"))
 fake.load_module(cubin, len(cubin))
 if address := fake.launch(b"send", 0x60):
     plan = host_bytes(address, PLAN.itemsize).view(PLAN)[0]
-    print(plan["nanoseconds"], plan["slots"][3].tolist())
-    plan["slots"][3] = 0x31, 0, 0b0011, 2
+    print(plan["has_holds"], plan["slots"][3].tolist())
+    plan["slots"][3] = 0x31, 0, 0b0011, 2, 64, 0
 """
 
 
@@ -106,5 +108,5 @@ def run_a_kernel_in_a_child(title, **rerun):
 (step,) = run_a_kernel_in_a_child("trace a child's kernel").steps
 patched = frozenset(["send"])
 (access,) = run_a_kernel_in_a_child("survey it", patched=patched, surveyed=frozenset([step.site])).accesses
-print(access.launch.process, *access[1:])
-run_a_kernel_in_a_child("hold its warps", delay=0.01, patched=patched, held_warps=(access,))
+print(access.launch.process, *access[1:-1])
+run_a_kernel_in_a_child("hold its warps", delay=0.01, patched=patched, held_warps=(access._replace(delay=0.01),))

@@ -64,15 +64,15 @@ def test_a_search_on_a_fake_driver(tmp_path):
         *("- trace", launch, launch, "ffffffff", "stream 0x50"),
         *("- hold the second", launch, "hold 0x50 for 10000000 ns", launch),
         *("- hold in a capture", "hold 0x50 for 10000000 ns in a graph", launch, launch),
-        *("- survey", "patch", launch, launch, "0x7000 None 48 store 3 k.cu:2"),
-        *("- hold warps", launch, launch, "10000000 [3] (49, 0, 3, 0)"),
+        *("- survey", "patch", launch, launch, "0x7000 None 48 store 3 k.cu:2 64"),
+        *("- hold warps", launch, launch, "1 [3] (49, 0, 3, 0, 0, 10000)"),
         *("- the next test", "unpatch"),
         *("- trace children", "launch new", "launch forked", "[('child 1', 'new'), ('child 2', 'forked')]"),
         *("- hold in children", "hold 0x60 for 10000000 ns", "launch new"),
         *("hold 0x70 for 10000000 ns", "launch forked"),
         *("- trace a child's kernel", "EAGER", launch),
-        *("- survey it", "None", "patch", launch, "0 (0, 0, 0, 0)", "child 1 48 store 3 k.cu:2"),
-        *("- hold its warps", "None", "patch", launch, "10000000 (49, 0, 3, 0)"),
+        *("- survey it", "None", "patch", launch, "0 (0, 0, 0, 0, 0, 0)", "child 1 48 store 3 k.cu:2 64"),
+        *("- hold its warps", "None", "patch", launch, "1 (49, 0, 3, 0, 0, 10000)"),
     ]
 
 

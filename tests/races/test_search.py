@@ -307,38 +307,40 @@ def test_a_slow_test_still_has_every_access_held_for_every_group_of_warps():
     model = kernel_test(lambda rerun: False, 2.0)
     search = model.search()
     assert (search.kernels, search.accesses) == (1, 20) and search.reruns <= 15
-    assert len({access[1:] for rerun in model.reruns for access in rerun.held_warps}) == 20 * 6
+    assert len({access[1:4] for rerun in model.reruns for access in rerun.held_warps}) == 20 * 6
 
 
 def large_kernel(fails):
-    """Two ranks launch a kernel with 500 loads and stores, as NCCL's kernels have."""
+    """Two ranks launch a kernel with 500 loads and stores, as NCCL's kernels have. Access 301 is a signal."""
     model = Model(fails, seconds=0.02)
-    for rank in 0, 1:
-        launch = model.add("t.py:1", name="_Z4ringPi", opaque=False, rank=rank)
-        kinds = itertools.cycle(["load", "store"])
-        model.accesses += [SeenAccess(launch, 16 * n, next(kinds), 0b1111, f"k.cu:{n}") for n in range(500)]
+    for rank, n in itertools.product([0, 1], range(500)):
+        launch = model.steps[-1].site if n else model.add("t.py:1", name="_Z4ringPi", opaque=False, rank=rank)
+        kind, executions = "store" if n % 2 else "load", 8 if n == 301 else 256
+        model.accesses.append(SeenAccess(launch, 16 * n, kind, 0b1111, f"k.cu:{n}", executions))
     return model
 
 
-def test_a_large_kernel_gets_short_holds_at_every_access():
+def delay_before(rerun, first, last):
+    return sum(access.delay for access in rerun.held_warps if first <= access.offset // 16 <= last)
+
+
+def test_a_large_kernel_is_held_at_every_access_but_for_long_only_where_a_sequence_starts():
     model = large_kernel(lambda rerun: False)
     assert model.search().accesses == 500
     held = [access for rerun in model.reruns for access in rerun.held_warps]
-    assert len(set(held)) == 2 * 500 * 6
-    assert sum(rerun.delay * len(rerun.held_warps) for rerun in model.reruns) < len(held) * 0.0011
+    assert len(held) == len(set(held)) == 2 * 500 * 6
+    assert {access.offset // 16 for access in held if access.delay > 0.001} == {0, 1, 301, 302, 303}
 
 
-def test_the_last_accesses_of_a_large_kernel_also_get_long_holds():
-    model = large_kernel(lambda rerun: rerun.delay >= 0.01 and any(a.line == "k.cu:490" for a in rerun.held_warps))
-    assert [race.access.line for race in model.search().found] == ["k.cu:490"]
+def test_a_race_that_only_several_brief_holds_together_expose_is_confirmed():
+    (race,) = large_kernel(lambda rerun: delay_before(rerun, 100, 140) > 0.015).search().found
+    assert 100 <= race.access.offset // 16 <= 140 and race.delay > 0.015
 
 
-def test_a_race_that_only_several_short_holds_together_expose_is_confirmed():
-    def fails(rerun):
-        return rerun.delay * sum(100 <= access.offset // 16 <= 140 for access in rerun.held_warps) > 0.015
-
-    (race,) = large_kernel(fails).search().found
-    assert 100 <= race.access.offset // 16 <= 140
+def test_the_last_access_whose_hold_breaks_the_test_is_named_although_an_earlier_store_is_tried_first():
+    model = kernel_test(lambda rerun: delay_before(rerun, 0, 10) > 0, 2.0)
+    model.accesses = [each._replace(kind="load") if each.line == "k.cu:10" else each for each in model.accesses]
+    assert [race.access.line for race in model.search().found] == ["k.cu:10"]
 
 
 def test_a_slow_test_does_not_hold_the_producer_and_the_consumer_together():
@@ -349,6 +351,15 @@ def test_a_slow_test_does_not_hold_the_producer_and_the_consumer_together():
     model.accesses += [access._replace(offset=access.offset + 512, kind="load") for access in model.accesses[:1]]
     del model.accesses[1:-1]
     assert [race.access.kind for race in model.search().found] == ["store"]
+
+
+def test_a_slow_test_holds_a_store_of_the_first_block_without_holding_the_other_blocks():
+    def fails(rerun):
+        return delay_before(rerun, 0, 0) > 0 and {access.warps for access in rerun.held_warps} == {0b0010}
+
+    model = kernel_test(fails, 2.0)
+    model.accesses = [each._replace(warps=0b0011) if each.offset == 0 else each for each in model.accesses]
+    assert [race.access.line for race in model.search().found] == ["k.cu:0"]
 
 
 @pytest.mark.parametrize("reports", [True, False])

@@ -3,16 +3,18 @@ typedef unsigned long long u64;
 
 constexpr unsigned SLOTS = 1024;
 
-struct Slot {       // one instruction
-  u64 key;          // its offset in the kernel, plus 1; 0 marks a free slot
-  u64 release_time; // set by the first warp that is held here
-  unsigned warps;   // the classes of warps that were seen, or that are to be held
-  unsigned flags;   // 1 if it reads, and 2 if it writes
+struct Slot {            // one instruction
+  u64 key;               // its offset in the kernel, plus 1; 0 marks a free slot
+  u64 release_time;      // set by the first warp that is held here
+  unsigned warps;        // the classes of warps that were seen, or that are to be held
+  unsigned flags;        // 1 if it reads, and 2 if it writes
+  unsigned executions;   // by the threads of the first block
+  unsigned microseconds; // of the hold
 };
 
 struct LaunchPlan {
   u64 kernel_start;
-  u64 nanoseconds;  // 0 in a survey, which fills the slots
+  u64 has_holds; // 0 in a survey, which fills the slots
   Slot slots[SLOTS];
 };
 
@@ -44,15 +46,17 @@ extern "C" __device__ __noinline__ __attribute__((used))
 int gpucomm_before_access(void* data, u64 pc, void*, unsigned, unsigned flags, const void*) {
   LaunchPlan* plan = static_cast<LaunchPlan*>(data);
   if (!plan) return 0;
-  u64 nanoseconds = plan->nanoseconds;
-  Slot* slot = find_slot(plan, pc - plan->kernel_start + 1, nanoseconds == 0);
+  bool is_survey = !plan->has_holds;
+  Slot* slot = find_slot(plan, pc - plan->kernel_start + 1, is_survey);
   if (!slot) return 0;
-  if (!nanoseconds) {
+  if (is_survey) {
+    if (block_classes() & 1) atomicAdd(&slot->executions, 1);
     if (!(*(volatile unsigned*)&slot->warps & warp_class())) {
       atomicOr(&slot->flags, flags & 3);
       atomicOr(&slot->warps, warp_class());
     }
   } else if (slot->warps & warp_class() || !(slot->warps & block_classes())) {
+    u64 nanoseconds = slot->microseconds * 1000ull;
     // A block with no held warp waits briefly, so that the free warps of the other blocks are sure to get ahead of it.
     u64 early = slot->warps & warp_class() ? 0 : nanoseconds - nanoseconds / 16;
     // All warps share one release time, so a loop or a large grid is delayed only once.

@@ -22,8 +22,9 @@ from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import MiB
 
 SLOTS = 1024
-SLOT = np.dtype([("key", "<u8"), ("release_time", "<u8"), ("warps", "<u4"), ("flags", "<u4")])
-PLAN = np.dtype([("kernel_start", "<u8"), ("nanoseconds", "<u8"), ("slots", SLOT, SLOTS)])
+_NARROW_FIELDS = "warps", "flags", "executions", "microseconds"
+SLOT = np.dtype([("key", "<u8"), ("release_time", "<u8"), *((name, "<u4") for name in _NARROW_FIELDS)])
+PLAN = np.dtype([("kernel_start", "<u8"), ("has_holds", "<u8"), ("slots", SLOT, SLOTS)])
 PATCH_OPTION = "--ptxas-options=--compile-as-tools-patch"
 
 _KINDS: dict[int, AccessKind] = {2: "store", 3: "atomic"}  # by a slot's flags
@@ -54,7 +55,7 @@ class KernelPatches:
         self._initial_plans = np.zeros(len(own_launches), PLAN)
         for access in rerun.held_warps:
             if access.launch in self._plan_numbers:
-                _add_hold(self._initial_plans[self._plan_numbers[access.launch]], access, rerun.delay)
+                _add_hold(self._initial_plans[self._plan_numbers[access.launch]], access)
         self._contexts = {handle: context for handle, context in self._contexts.items() if context in contexts}
         for context in contexts:
             self.prepare(context)
@@ -123,9 +124,10 @@ class KernelPatches:
             slots = plan["slots"][plan["slots"]["key"] != 0]
             if len(slots) == SLOTS:
                 self._note_gap(site.name, f"only {SLOTS:,} of its loads and stores were listed")
-            for key, _, warps, flags in slots.tolist():
+            for key, _, warps, flags, executions, _ in slots.tolist():
                 offset = ctypes.c_int64(key - 1).value  # Signed, since a called function may precede the kernel.
-                accesses.append(SeenAccess(site, offset, _KINDS.get(flags, "load"), warps, _line(cubin, site, offset)))
+                kind, line = _KINDS.get(flags, "load"), _line(cubin, site, offset)
+                accesses.append(SeenAccess(site, offset, kind, warps, line, executions))
         return accesses
 
     def _patch_if_wanted(self, module: int) -> None:
@@ -160,13 +162,13 @@ class KernelPatches:
         self.gaps.append(f"The kernel {readable_name(symbol)} was not searched in full: {reason}.")
 
 
-def _add_hold(plan: Any, access: SeenAccess, seconds: float) -> None:
+def _add_hold(plan: Any, access: SeenAccess) -> None:
     key, slots = (access.offset + 1) % 2**64, plan["slots"]
     index = key // 16 % SLOTS
     while slots[index]["key"] not in (0, key):
         index = (index + 1) % SLOTS
-    slots[index] = key, 0, access.warps, 0
-    plan["nanoseconds"] = int(seconds * 1e9)
+    slots[index] = key, 0, access.warps, 0, 0, int(access.delay * 1e6)
+    plan["has_holds"] = True
 
 
 def _line(cubin: bytes | None, launch: StepSite, offset: int) -> str | None:
