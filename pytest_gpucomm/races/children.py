@@ -12,6 +12,7 @@ import pickle
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from pytest_gpucomm.system import call_in_forked_children
 
 _FOLDER = "GPUCOMM_RERUN_FOLDER"
 _STARTUP = str(Path(__file__).with_name("startup"))
+_NO_SURVEY = 'The kernels of a child process were not searched. Start it with "spawn", not "fork", and let it exit.'
 _PYTHON_AND_FLAGS = re.compile(r"\b(python[\d.]*|torchrun)(?P<flags>( -\w+)*)( |$)")
 
 
@@ -51,7 +53,7 @@ class ChildTracer(Tracer):
         if os.getpid() == self._rank_pid:
             super().note_accesses(accesses)
         else:
-            self._write(RerunTrace(accesses=accesses))
+            self._write(RerunTrace(accesses=accesses, ended=time.time()))
 
     def note_gap(self, sentence: str) -> None:
         super().note_gap(sentence)
@@ -68,7 +70,8 @@ class ChildTracer(Tracer):
         """Prepare a new child, before its first CUDA call."""
         self._write(RerunTrace())  # The children that start later count this file, and so get higher numbers.
         # By default, CUDA loads a kernel at its first launch, and waits for the whole GPU when it does. That wait would
-        # hide races between streams. Loading every kernel takes seconds, which the search inside kernels can save.
+        # hide races between streams. The user's own setting is overridden, because containers and PyTorch set it too.
+        # Eager loading takes seconds, so reruns that instrument kernels skip it.
         if not self.rerun.patched:
             os.environ["CUDA_MODULE_LOADING"] = "EAGER"
 
@@ -98,9 +101,17 @@ def tracer_with_children(rerun: Rerun, rank: int, test_file: str) -> Iterator[Tr
         if (folder / "foreign").exists():  # from `startup/sitecustomize.py`
             tracer.note_gap("A child process was not searched, because its Python cannot import pytest_gpucomm.")
         for file in sorted(folder.glob("*.steps"), key=lambda file: int(file.stem)):
-            with file.open("rb") as parts, suppress(EOFError, pickle.UnpicklingError):
-                while True:
-                    tracer.trace.add(pickle.load(parts))
+            tracer.trace.add(child := _read_trace(file))
+            if not child.ended and any(step.site in rerun.surveyed for step in child.steps):
+                tracer.note_gap(_NO_SURVEY)
+
+
+def _read_trace(file: Path) -> RerunTrace:
+    trace = RerunTrace()
+    with file.open("rb") as parts, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            trace.add(pickle.load(parts))
+    return trace
 
 
 def follow_this_child() -> None:

@@ -60,7 +60,7 @@ class SeenAccess(NamedTuple):
     # The line in the kernel's source. It is empty if the binary has no line information, and None if the binary was
     # loaded before the search began.
     line: str | None
-    executions: int = 0  # by the threads of the first block together
+    executions: int = 0  # how often the first block executed it, summed over its threads
     delay: float = 0.0  # In a rerun that holds this access, the hold lasts this many seconds.
 
 

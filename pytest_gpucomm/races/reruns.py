@@ -28,9 +28,10 @@ _EXCUSED_CONTROLS = 2
 _DOUBT = 100  # Each failed control divides the significance level by this factor.
 # A rerun counts as hung after the test's usual duration times the factor, plus the slack in seconds.
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 4, 4.0
-# Extra time for a rerun whose duration is not known yet. Tracing slows a test that has many operations, a child process
-# loads all its kernels, and instrumenting a large module takes seconds.
-_UNKNOWN_SECONDS = 120.0
+_PATCHING_SECONDS = 120.0  # extra time for instrumenting kernels, which takes seconds for each large module
+# The first rerun may take much longer than the test's first run. Tracing slows a test that has many operations, and a
+# child process loads all its kernels.
+_TRACING_FACTOR, _LOADING_SECONDS = 3, 30.0
 
 
 class RerunResult(NamedTuple):
@@ -72,7 +73,7 @@ class Confirmation(NamedTuple):
 class Reruns:
     def __init__(self, ranks: RerunRanks, first_run_seconds: float) -> None:
         self.count = 0
-        self.gaps: dict[str, None] = {}  # what the ranks could not follow in any rerun, in order
+        self.gaps: dict[str, None] = {}  # what the reruns could not follow or had to leave out, in order
         self.failed_controls: list[str] = []  # failures of controls that were then retried in new processes
         self.last_failure = ""  # of a delayed run
         self.missed_holds = False  # True if a passing run never reached an operation that it should have delayed.
@@ -89,6 +90,7 @@ class Reruns:
 
     def delayed(self, rerun: Rerun) -> RerunResult:
         """Run the test with a delay, and follow a failure with a control."""
+        held = rerun.held | {access.launch for access in rerun.held_warps}
         total_delay = len(rerun.held) * rerun.delay + sum(access.delay for access in rerun.held_warps)
         result = self._run(rerun, self.seconds, _DEADLINE_FACTOR * total_delay)
         if result.failure:
@@ -96,12 +98,15 @@ class Reruns:
             if len(self.failed_controls) == _EXCUSED_CONTROLS:
                 self._ranks.replace()
             self.control(rerun)
-        elif not rerun.held <= {step.site for step in result.trace.steps}:
+        elif not held <= {step.site for step in result.trace.steps}:
             self.missed_holds = True
         return result
 
     def fails(self, rerun: Rerun) -> bool:
         return bool(self.delayed(rerun).failure)
+
+    def note_gap(self, sentence: str) -> None:
+        self.gaps[sentence] = None
 
     def recover(self) -> None:
         """Start new processes, and warm them up."""
@@ -156,8 +161,9 @@ class Reruns:
         return result
 
     def _run_undelayed(self, rerun: Rerun) -> RerunResult:
-        extra_seconds = _UNKNOWN_SECONDS if rerun.patched or not self.count else 0
-        return self._run(rerun, max(self.seconds, self._first_run_seconds), extra_seconds)
+        if not self.count:
+            return self._run(rerun, _TRACING_FACTOR * self._first_run_seconds, _LOADING_SECONDS)
+        return self._run(rerun, max(self.seconds, self._first_run_seconds), _PATCHING_SECONDS if rerun.patched else 0)
 
     def _run(self, rerun: Rerun, usual_seconds: float, extra_seconds: float) -> RerunResult:
         self.count += 1

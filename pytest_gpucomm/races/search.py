@@ -28,9 +28,6 @@ from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import counted
 
 _QUICK_TRACE = 0.5  # Seconds. A test that is this quick is traced twice.
-_NO_SURVEY_FROM_A_CHILD = (
-    "The kernels of a child process were not searched. The child must exit normally, so that its atexit handlers run."
-)
 _WORKS_ON_NODES = "Operations inside graphs were not delayed, because the test reads or changes the nodes of a graph."
 _LONG_PAUSE = f"A process paused for longer than the longest delay, {LONGEST_DELAY:.1f} s, which can hide a race."
 
@@ -132,9 +129,6 @@ class _Searcher:
             self._reruns.recover()
             self.record.gaps.append(f"Kernels were not searched, since instrumenting them fails: {result.failure}")
             return
-        children = {step.site.issuer for step in launches if step.site.process}
-        if children - {access.launch.issuer for access in survey.accesses}:
-            self.record.gaps.append(_NO_SURVEY_FROM_A_CHILD)
         self.record.kernels = len({access.launch.name for access in survey.accesses})
         self.record.accesses = len({(access.launch.name, access.offset) for access in survey.accesses})
         self._reruns.seconds = self._reruns.control(Rerun(patched=patched)).seconds  # The survey included the patching.

@@ -10,10 +10,10 @@ gets its own reruns if time allows. Otherwise, neighbouring accesses share a rer
 that caused a failure.
 
 A large kernel has hundreds of accesses, most of which come from unrolled loops. Long holds at all of them would take
-minutes. But a hold also delays the accesses that follow it, until the warp next signals or waits. Signals and polling
-loops are executed by other threads than the data accesses around them, or more often. So the accesses are divided into
-sequences that the same warps execute equally often. In a large kernel, only the first load and the first store of each
-sequence get a long hold. Every other access gets a brief hold.
+minutes. But a hold also delays the accesses that follow it, until the warp next signals or waits. A signal or a poll
+usually differs from nearby data accesses in which warps execute it, or in how often. So the accesses are divided into
+sequences that the same warps execute equally often. The first load and the first store of each sequence always get a
+long hold. The holds at the other accesses get shorter as the kernel gets larger.
 """
 
 from collections.abc import Hashable, Iterator
@@ -39,8 +39,10 @@ WARP_GROUPS = {
 _BRIEF_DELAY, _LONGEST_DELAY = 0.001, 0.05  # seconds
 _SURVEYED_LAUNCHES = 16  # of each kernel in each process
 _HELD_LAUNCHES = 3  # the most launches in which one access is held
-_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then some holds are brief
+_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then holds get shorter
 _SECONDS_OF_RERUNS = 1.5  # for each kernel, not counting the delays; past this, accesses share reruns
+_SHORT_HOLDS = "A large kernel got holds of under 5 ms at some loads and stores, which can hide a race with the host."
+_MIDDLE_PROCESSES = "Of the processes that ran the same kernel code, only the first and the last had their warps held."
 
 
 class WarpSuspect(NamedTuple):
@@ -78,13 +80,19 @@ def find_suspects(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -
     order = {step.site: index for index, step in enumerate(survey.steps)}
     accesses = sorted(survey.accesses, key=lambda access: order.get(access.launch, 0))
     for of_kernel in grouped_by(accesses, lambda access: access.launch.name):
-        attempts = _with_delays(_attempts(of_kernel), _starts_of_sequences(of_kernel), reruns.seconds)
+        chosen = _of_distinct_processes(of_kernel)
+        attempts = _with_delays(_attempts(chosen), _starts_of_sequences(chosen), reruns.seconds)
         guilty: _Attempt | None = None
         for batch in _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds)):
             if later := [attempt for attempt in batch if not guilty or attempt.offset > guilty.offset]:
                 guilty = _search_batch(later, patched, reruns) or guilty
         if guilty:
             yield WarpSuspect(_rerun([guilty], patched), WARP_GROUPS[guilty.group])
+            continue
+        if len(chosen) < len(of_kernel):
+            reruns.note_gap(_MIDDLE_PROCESSES)
+        if any(access.delay < SHORTEST_DELAY / 2 for attempt in attempts for access in attempt.holds):
+            reruns.note_gap(_SHORT_HOLDS)
 
 
 def _may_communicate(step: TracedStep) -> bool:
@@ -94,8 +102,7 @@ def _may_communicate(step: TracedStep) -> bool:
 def _attempts(accesses: list[SeenAccess]) -> list[_Attempt]:
     """List the combinations of access and warp group to try in one kernel, starting with its last instructions."""
     attempts = []
-    chosen = _of_distinct_processes(accesses)
-    for launches in grouped_by(chosen, lambda access: (access.launch.issuer, access.offset, access.warps)):
+    for launches in grouped_by(accesses, lambda access: (access.launch.issuer, access.offset, access.warps)):
         executing = launches[0].warps
         # Two groups need only one attempt if they differ only in warps that never execute this access.
         for warps, group in {group & executing: group for group in reversed(WARP_GROUPS)}.items():
@@ -126,11 +133,11 @@ def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]
 def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], test_seconds: float) -> list[_Attempt]:
     """Set the length of each hold. Ideally, a hold outlasts the rest of the test."""
     affordable = _SECONDS_OF_DELAY / sum(len(attempt.holds) for attempt in attempts)
-    long_delay = max(min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_DELAY), SHORTEST_DELAY)
+    delay = min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_DELAY)
 
     def with_delay(access: SeenAccess) -> SeenAccess:
-        is_long = affordable >= SHORTEST_DELAY or (access.launch, access.offset) in starts
-        return access._replace(delay=long_delay if is_long else _BRIEF_DELAY)
+        shortest = SHORTEST_DELAY if (access.launch, access.offset) in starts else _BRIEF_DELAY
+        return access._replace(delay=max(delay, shortest))
 
     return [_Attempt(group, list(map(with_delay, holds))) for group, holds in attempts]
 
@@ -157,10 +164,10 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
 
 
 def _search_batch(batch: list[_Attempt], patched: frozenset[str], reruns: Reruns) -> _Attempt | None:
-    """If holding the batch makes the test fail, return the batch's last attempt that does so."""
+    """If holding the batch makes the test fail, return the failing attempt that has the highest offset."""
 
     def starting_at(index: int) -> list[_Attempt]:
-        # A warp's consecutive holds add up. So as the bisection removes holds, the remaining holds share their time.
+        # The failure may need the batch's total delay, so the remaining holds are lengthened to keep that total.
         return _stretched(batch[::-1][index:], _total_delay(batch))
 
     if not reruns.fails(_rerun(batch, patched)):

@@ -30,7 +30,9 @@ def running(title, **rerun):
         backend.begin(tracer)
         yield tracer.trace
         backend.end()
-    assert not tracer.trace.problem and not tracer.trace.gaps, tracer.trace
+    assert not tracer.trace.problem, tracer.trace
+    for gap in tracer.trace.gaps:
+        print(gap)
 
 
 def launch_twice():
@@ -68,6 +70,17 @@ print(plan["has_holds"], np.flatnonzero(plan["slots"]["key"]), plan["slots"][3].
 print("- the next test")
 backend.rest()
 
+with running("a module whose loading was not seen") as trace:
+    launch_twice()
+with running("has no source line", patched=frozenset(["send"]), surveyed=frozenset([first])) as trace:
+    launch_twice()[0]["slots"][3] = 0x31, 0, 0b0011, 2, 64, 0
+print(trace.accesses[0].line)
+
+with running("a context that is reset", patched=frozenset(["send"]), surveyed=frozenset([first])):
+    launch_twice()
+    fake.reset_context()
+backend.rest()
+
 
 def start_children():
     subprocess.run([sys.executable, "-uc", f"import ctypes; ctypes.CDLL({fake._name!r}).launch(b'new', 0x60)"])
@@ -82,6 +95,9 @@ with running("trace children") as trace:
 print([(step.site.process, step.site.name) for step in trace.steps])
 
 with running("hold in children", delay=0.01, held=frozenset(step.site for step in trace.steps)):
+    start_children()
+
+with running("survey a forked child", patched=frozenset(["forked"]), surveyed=frozenset([trace.steps[1].site])):
     start_children()
 
 CHILD = f"""

@@ -14,6 +14,7 @@ static Sanitizer_CallbackFunc subscriber;
 static char enabled[SANITIZER_CB_DOMAIN_SIZE][1024];
 static const void *launch_data;
 static CUstream capturing;
+static unsigned long long context_id = 1;
 
 static void call_back(Sanitizer_CallbackDomain domain, Sanitizer_CallbackId id, const void *data) {
   if (enabled[domain][id]) subscriber(NULL, domain, id, data);
@@ -53,7 +54,7 @@ static int succeed(void) { return 0; }
 static int get_context(CUcontext *context) { return *context = CONTEXT, 0; }
 static int get_stream_context(CUstream stream, CUcontext *context) { return get_context(context); }
 static int get_name(const char **name, const char *kernel) { return *name = kernel, 0; }
-static int get_id(CUcontext context, unsigned long long *id) { return *id = 1, 0; }
+static int get_id(CUcontext context, unsigned long long *id) { return *id = context_id, 0; }
 static int get_device(CUdevice *device) { return *device = 0; }
 static int get_attribute(int *value, CUdevice_attribute attribute) {
   return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, 0;
@@ -75,6 +76,8 @@ int allocate(CUdeviceptr *address, size_t size) {
   call_back(SANITIZER_CB_DOMAIN_DRIVER_API, SANITIZER_CBID_DRIVER_API_cuMemAlloc_v2, &call);
   return 0;
 }
+
+void reset_context(void) { ++context_id; }
 
 void capture(CUstream stream) { capturing = stream; }
 

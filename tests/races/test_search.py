@@ -310,13 +310,13 @@ def test_a_slow_test_still_has_every_access_held_for_every_group_of_warps():
     assert len({access[1:4] for rerun in model.reruns for access in rerun.held_warps}) == 20 * 6
 
 
-def large_kernel(fails):
-    """Two ranks launch a kernel with 500 loads and stores, as NCCL's kernels have. Access 301 is a signal."""
-    model = Model(fails, seconds=0.02)
-    for rank, n in itertools.product([0, 1], range(500)):
+def large_kernel(fails, size=500, ranks=2, seconds=0.02, kind=Model):
+    """Each rank launches a kernel with many loads and stores, as NCCL's kernels have. Access 301 is a signal."""
+    model = kind(fails, seconds)
+    for rank, n in itertools.product(range(ranks), range(size)):
         launch = model.steps[-1].site if n else model.add("t.py:1", name="_Z4ringPi", opaque=False, rank=rank)
-        kind, executions = "store" if n % 2 else "load", 8 if n == 301 else 256
-        model.accesses.append(SeenAccess(launch, 16 * n, kind, 0b1111, f"k.cu:{n}", executions))
+        executions = 8 if n == 301 else 256
+        model.accesses.append(SeenAccess(launch, 16 * n, "store" if n % 2 else "load", 0b1111, f"k.cu:{n}", executions))
     return model
 
 
@@ -326,10 +326,24 @@ def delay_before(rerun, first, last):
 
 def test_a_large_kernel_is_held_at_every_access_but_for_long_only_where_a_sequence_starts():
     model = large_kernel(lambda rerun: False)
-    assert model.search().accesses == 500
+    (gap,) = model.search().gaps
+    assert "holds of under 5 ms" in gap
     held = [access for rerun in model.reruns for access in rerun.held_warps]
     assert len(held) == len(set(held)) == 2 * 500 * 6
     assert {access.offset // 16 for access in held if access.delay > 0.001} == {0, 1, 301, 302, 303}
+
+
+def test_an_access_by_other_warps_starts_a_sequence():
+    model = large_kernel(lambda rerun: any(each.line == "k.cu:99" and each.delay >= 0.01 for each in rerun.held_warps))
+    model.accesses[99] = model.accesses[99]._replace(warps=0b0111)
+    assert [race.access.line for race in model.search().found] == ["k.cu:99"]
+
+
+def test_the_holds_of_one_rerun_stay_far_below_a_librarys_timeout():
+    model = large_kernel(lambda rerun: False, size=1000, seconds=2.0)
+    model.accesses = [each._replace(executions=each.offset // 80) for each in model.accesses]
+    model.search()
+    assert 0.5 < max(delay_before(rerun, 0, 1000) for rerun in model.reruns) < 0.65
 
 
 def test_a_race_that_only_several_brief_holds_together_expose_is_confirmed():
@@ -362,14 +376,34 @@ def test_a_slow_test_holds_a_store_of_the_first_block_without_holding_the_other_
     assert [race.access.line for race in model.search().found] == ["k.cu:0"]
 
 
-@pytest.mark.parametrize("reports", [True, False])
-def test_a_child_that_does_not_report_its_survey_is_a_gap(reports):
-    model = Model()
-    launch = model.add("t.py:1", name="send", opaque=False)._replace(process="child 1")
-    model.steps[0] = model.steps[0]._replace(site=launch)
-    model.accesses = [SeenAccess(launch, 0, "store", 0b1111, "")] * reports
-    search = model.search()
-    assert (search.kernels, any("atexit" in gap for gap in search.gaps)) == (reports, not reports)
+def test_a_kernel_of_medium_size_gets_holds_of_nearly_the_full_length():
+    model = large_kernel(lambda rerun: False, size=20)
+    assert not model.search().gaps
+    assert min(access.delay for rerun in model.reruns for access in rerun.held_warps) > 0.008
+
+
+def test_ranks_whose_warps_are_not_held_are_a_gap():
+    (gap,) = large_kernel(lambda rerun: False, size=4, ranks=3).search().gaps
+    assert "only the first and the last" in gap
+
+
+def test_a_launch_that_a_rerun_does_not_reach_is_a_gap():
+    def drop_the_launches(rerun):
+        if rerun.held_warps:
+            del model.steps[1:]
+
+    model = kernel_test(drop_the_launches, 0.005)
+    assert model.search().gaps == ["Some delays were not placed, because the test's operations differ between runs."]
+
+
+def test_no_deadline_ends_a_rerun_that_is_only_slow():
+    class Timed(Model):
+        def run(self, rerun, timeout):
+            loading = 0 if self.reruns else 20  # seconds in which a child loads its kernels
+            assert timeout > loading + 3 * delay_before(rerun, 0, 500)
+            return super().run(rerun, timeout)
+
+    assert large_kernel(lambda rerun: False, seconds=0.06, kind=Timed).search().status == "searched"
 
 
 def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race():

@@ -5,10 +5,10 @@ constexpr unsigned SLOTS = 1024;
 
 struct Slot {            // one instruction
   u64 key;               // its offset in the kernel, plus 1; 0 marks a free slot
-  u64 release_time;      // set by the first warp that is held here
+  u64 release_time;      // set by the first warp that waits here
   unsigned warps;        // the classes of warps that were seen, or that are to be held
   unsigned flags;        // 1 if it reads, and 2 if it writes
-  unsigned executions;   // by the threads of the first block
+  unsigned executions;   // how often the first block executed it, summed over its threads
   unsigned microseconds; // of the hold
 };
 
@@ -57,7 +57,7 @@ int gpucomm_before_access(void* data, u64 pc, void*, unsigned, unsigned flags, c
     }
   } else if (slot->warps & warp_class() || !(slot->warps & block_classes())) {
     u64 nanoseconds = slot->microseconds * 1000ull;
-    // A block with no held warp waits briefly, so that the free warps of the other blocks are sure to get ahead of it.
+    // Blocks with no held warp wait for 1/16 of the hold. This lets the free warps of the held blocks run first.
     u64 early = slot->warps & warp_class() ? 0 : nanoseconds - nanoseconds / 16;
     // All warps share one release time, so a loop or a large grid is delayed only once.
     u64 release_time = *(volatile u64*)&slot->release_time;

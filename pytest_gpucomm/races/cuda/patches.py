@@ -44,7 +44,8 @@ class KernelPatches:
         self._initial_plans = np.zeros(0, PLAN)  # of this rerun; each context gets a copy
         self._plans: dict[int, tuple[int, int]] = {}  # by context: the address and the size of its plans
         self._plan_numbers: dict[StepSite, int] = {}
-        self._launched: dict[StepSite, tuple[int, bytes | None, ctypes.c_uint64]] = {}  # context, cubin, kernel's start
+        # For each launch that has a plan: its context, its cubin, and the address of its kernel.
+        self._launched: dict[StepSite, tuple[SearchedContext, bytes | None, ctypes.c_uint64]] = {}
 
     def begin(self, rerun: Rerun, rank: int, contexts: Collection[SearchedContext]) -> None:
         """Make the plans of this rank's launches, and prepare the existing contexts for the rerun."""
@@ -80,6 +81,7 @@ class KernelPatches:
         self._wanted = frozenset()
         self._unpatch()
         self._modules.clear()
+        self._cubins.clear()
 
     def on_module_loaded(self, loaded: ResourceModuleData) -> None:
         """Keep the line information of a newly loaded module, and patch the module if it has a wanted kernel.
@@ -105,7 +107,7 @@ class KernelPatches:
         if site in self._plan_numbers and site and launch.module in self._patched:
             plan = self._plans[launch.context][0] + self._plan_numbers[site] * PLAN.itemsize
             start = ctypes.c_uint64(self._sanitizer.start_address(launch))
-            self._launched[site] = launch.context, self._cubins.get(launch.module), start
+            self._launched[site] = self._contexts[launch.context], self._cubins.get(launch.module), start
             self._sanitizer.write_before(launch, plan, start)
             self._sanitizer.set_launch_data(launch, plan)
 
@@ -117,9 +119,12 @@ class KernelPatches:
                 self._note_gap(site.name, "its launch could not be instrumented")
                 continue
             context, cubin, _ = self._launched[site]
+            if not context.is_alive:
+                self._note_gap(site.name, "the test destroyed or reset its CUDA context")
+                continue
             plan = np.empty(1, PLAN)
-            with current(context):
-                address = self._plans[context][0] + self._plan_numbers[site] * PLAN.itemsize
+            with current(context.handle):
+                address = self._plans[context.handle][0] + self._plan_numbers[site] * PLAN.itemsize
                 checked(cu.cuMemcpyDtoH, plan.ctypes.data, address, plan.nbytes)
             slots = plan["slots"][plan["slots"]["key"] != 0]
             if len(slots) == SLOTS:

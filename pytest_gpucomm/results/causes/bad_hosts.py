@@ -72,7 +72,7 @@ def suspects(report: Report) -> tuple[list[str], list[str]]:
 
 
 def _from_exchanges(failed: list[Result], self_failed: set[str]) -> BadHosts:
-    """Apply rules 1 and 2."""
+    """Blame rails and hosts for failed exchanges (rules 1 and 2)."""
     paired = [result for result in failed if any(each.failure for each in result.exchanges)]
     meetings = [each for number, result in enumerate(paired) for each in _meetings(number, result)]
     causes, on_rails, meetings = _bad_rails(meetings, self_failed)
@@ -96,7 +96,7 @@ def _from_exchanges(failed: list[Result], self_failed: set[str]) -> BadHosts:
 
 
 def _from_absent_hosts(report: Report, failed: list[Result]) -> BadHosts:
-    """Apply rule 3 to the hosts whose ranks never connected."""
+    """Blame the hosts whose ranks never connected (rule 3)."""
     absent = [host for each in report.observed if each.kind == "hosts_never_connected" for host in each.hosts]
     never_ran = [result for result in failed if result.process_failure and not result.ranks]
     if not (absent and never_ran):
@@ -107,7 +107,7 @@ def _from_absent_hosts(report: Report, failed: list[Result]) -> BadHosts:
 
 
 def _from_single_tests(failed: list[Result]) -> BadHosts:
-    """Apply rule 3 to the hosts whose ranks stalled, crashed or failed alone."""
+    """Blame the hosts whose ranks stalled, crashed or failed while the other hosts did not (rule 3)."""
     found = BadHosts([], [], [])
     for culprits, results in grouped(failed, _culprits).items():
         if culprits:
