@@ -24,7 +24,7 @@ from pytest_gpucomm.system import call_in_forked_children
 
 _FOLDER = "GPUCOMM_RERUN_FOLDER"
 _STARTUP = str(Path(__file__).with_name("startup"))
-_NO_SURVEY = 'The kernels of a child process were not searched. Start it with "spawn", not "fork", and let it exit.'
+_NO_SURVEY = "The kernels of a child process were not searched, because it was killed or called os._exit."
 _PYTHON_AND_FLAGS = re.compile(r"\b(python[\d.]*|torchrun)(?P<flags>( -\w+)*)( |$)")
 
 
@@ -127,8 +127,7 @@ def follow_this_child() -> None:
 
         backend = CudaBackend()
         backend.begin(tracer)
-        if tracer.rerun.surveyed:
-            atexit.register(backend.end)
+        atexit.register(backend.end)
     except Exception as error:
         tracer.note_problem(str(error))
     tracer.start_lines()

@@ -8,7 +8,7 @@ _COMPUTE_LIBRARIES = re.compile(
     r"(at|at_cuda_detail|cub|thrust|cudnn\w*|cublas\w*|pytorch_flash)::|internal::gemvx|nvjet_|sm[0-9]+_xmma_"
     r"|(volta|turing|ampere)_\w*(gemm|cudnn)|gem[mv](2[NT]|k1?|NSP|SN_[NT]+)_kernel|splitKreduce_kernel|fmha_cutlass"
     r"|elementwise_kernel_with_index$|cudnn_generated|triton_(poi|red|per|tem|for)_fused"
-    r"|cupy_(\w+__|cub_|(sum|prod|min|max|mean|any|all)(_with_dtype)?$)"
+    r"|cupy_(\w+__|cub_|(fill|sum|prod|min|max|mean|any|all)(_with_dtype)?$)"
 )
 _CUBLAS_CUTLASS = re.compile(r"_ZN7cutlass\dKernel2?I[0-9]+cutlass_[0-9]+_")  # cuBLAS's instances of CUTLASS kernels
 

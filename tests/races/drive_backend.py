@@ -1,6 +1,7 @@
 """Takes the real backend through a search on `fake_cuda.c`, which prints what the backend asks of the GPU."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -99,6 +100,25 @@ with running("hold in children", delay=0.01, held=frozenset(step.site for step i
 
 with running("survey a forked child", patched=frozenset(["forked"]), surveyed=frozenset([trace.steps[1].site])):
     start_children()
+
+
+def launch_in_a_new_context():
+    fake.reset_context()
+    fake.load_module(cubin, len(cubin))
+    if (plan := launch_twice()[0]) is not None:
+        plan["slots"][3] = 0x31, 0, 0b0011, 2, 64, 0
+
+
+def run_a_forked_process(title, **rerun):
+    with running(title, **rerun) as trace:
+        child = multiprocessing.get_context("fork").Process(target=launch_in_a_new_context)
+        child.start()
+        child.join()
+    return trace
+
+
+step, _ = run_a_forked_process("trace a child of multiprocessing").steps
+print(len(run_a_forked_process("survey it", patched=frozenset(["send"]), surveyed=frozenset([step.site])).accesses))
 
 CHILD = f"""
 import ctypes, os, sys

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 from cuda.bindings import driver as cu
@@ -56,6 +57,7 @@ class CudaBackend:
         # clients of an MPS server share about 120 queues, so a fourth client that asked for 32 could not start.
         is_under_mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8" if is_under_mps else "32")
+        self._pid = os.getpid()
         self._tracer: Tracer | None = None
         self._thread = _ThreadState()
         self._contexts: dict[int, SearchedContext] = {}
@@ -199,6 +201,10 @@ class CudaBackend:
                 self._patches.prepare(self._contexts[handle])
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
+            # A child that multiprocessing has forked ends with `os._exit`. Before that, the child must report its
+            # survey and wait for its delayed work. Under MPS, unfinished work would fault and end the other clients.
+            if os.getpid() != self._pid:
+                Finalize(None, self.end, exitpriority=0)
         return self._contexts[handle]
 
 
