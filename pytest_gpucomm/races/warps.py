@@ -6,8 +6,8 @@ continue. Holding every warp would not change the order of the warps, so each ac
 or some blocks held.
 
 Holds at two accesses can cancel out, for example when they delay both the producer and the consumer. So each access
-gets its own reruns if time allows. Otherwise, neighbouring accesses share a rerun, and a bisection finds the access
-that caused a failure.
+gets its own reruns if the kernel is small, or if time allows. Otherwise, neighbouring accesses share a rerun, and a
+bisection finds the access that caused a failure.
 
 A large kernel has hundreds of accesses, most of which come from unrolled loops. Long holds at all of them would take
 minutes. But a hold also delays the accesses that follow it, until the warp next signals or waits. A signal or a poll
@@ -41,6 +41,7 @@ _SURVEYED_LAUNCHES = 16  # of each kernel in each process
 _HELD_LAUNCHES = 3  # the most launches in which one access is held
 _SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then holds get shorter
 _SECONDS_OF_RERUNS = 1.5  # for each kernel, not counting the delays; past this, accesses share reruns
+_FEW_ATTEMPTS = 32  # If a kernel has at most this many, each gets its own rerun, however slow the test is.
 _SHORT_HOLDS = "A large kernel got holds of under 5 ms at some loads and stores, which can hide a race with the host."
 _MIDDLE_PROCESSES = "Of the processes that ran the same kernel code, only the first and the last had their warps held."
 
@@ -145,14 +146,16 @@ def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], te
 def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Attempt]]:
     """Divide the attempts into batches, one for each rerun.
 
-    A batch must not hold both the producer and the consumer. So all its holds are in one process and for the same
-    classes of warps, and it has either loads or stores.
+    A batch must not hold both the producer and the consumer. So a batch has either loads or stores, in one process.
+    Its attempts also have the same group and hold the same classes of warps, which keeps apart the accesses of warps
+    that have different roles.
     """
 
     def signature(attempt: _Attempt) -> Hashable:
-        return attempt.holds[0].launch.issuer, attempt.holds[0].warps, _is_load(attempt.holds[0])
+        access = attempt.holds[0]
+        return access.launch.issuer, _is_load(access), attempt.group, access.warps
 
-    size = ceil(len(attempts) / max(affordable_reruns, 1))
+    size = 1 if len(attempts) <= _FEW_ATTEMPTS else ceil(len(attempts) / max(affordable_reruns, 1))
     batches: list[list[_Attempt]] = []
     for alike in grouped_by(attempts, signature):
         batches.append([])

@@ -357,23 +357,31 @@ def test_the_last_access_whose_hold_breaks_the_test_is_named_although_an_earlier
     assert [race.access.line for race in model.search().found] == ["k.cu:10"]
 
 
-def test_a_slow_test_does_not_hold_the_producer_and_the_consumer_together():
-    def fails(rerun):
-        return {access.kind for access in rerun.held_warps} == {"store"}
+@pytest.mark.parametrize(
+    ("producer", "consumer", "held_warps"),
+    [
+        pytest.param(0b1111, ("load", 0b1111), 0b1010, id="the consumer loads"),
+        pytest.param(0b0011, ("store", 0b1111), 0b0010, id="only the first block produces"),
+        pytest.param(0b1111, ("store", 0b1100), 0b1100, id="only the other blocks consume"),
+    ],
+)
+def test_a_slow_test_does_not_hold_the_producer_and_the_consumer_together(producer, consumer, held_warps):
+    def fails(rerun):  # A hold of the consumer's warps outside the first block cancels the producer's hold.
+        is_cancelled = any(access.offset and access.warps & 0b1100 for access in rerun.held_warps)
+        return not is_cancelled and any((access.offset, access.warps) == (0, held_warps) for access in rerun.held_warps)
 
-    model = kernel_test(fails, 2.0)
-    model.accesses += [access._replace(offset=access.offset + 512, kind="load") for access in model.accesses[:1]]
-    del model.accesses[1:-1]
-    assert [race.access.kind for race in model.search().found] == ["store"]
-
-
-def test_a_slow_test_holds_a_store_of_the_first_block_without_holding_the_other_blocks():
-    def fails(rerun):
-        return delay_before(rerun, 0, 0) > 0 and {access.warps for access in rerun.held_warps} == {0b0010}
-
-    model = kernel_test(fails, 2.0)
-    model.accesses = [each._replace(warps=0b0011) if each.offset == 0 else each for each in model.accesses]
+    model, (kind, warps) = kernel_test(fails, 2.0), consumer
+    model.accesses = [
+        each._replace(kind=kind, warps=warps) if each.offset else each._replace(warps=producer)
+        for each in model.accesses
+    ]
     assert [race.access.line for race in model.search().found] == ["k.cu:0"]
+
+
+def test_each_access_of_a_small_kernel_has_its_own_reruns_in_a_slow_test():
+    model = large_kernel(lambda rerun: False, size=5, ranks=1, seconds=2.0)
+    model.search()
+    assert [len(rerun.held_warps) for rerun in model.reruns if rerun.held_warps] == [1] * 5 * 6
 
 
 def test_a_kernel_of_medium_size_gets_holds_of_nearly_the_full_length():
