@@ -216,7 +216,7 @@ class CallEngine:
         copies.recycle()
 
     def _waves(self, batch: Batch, calls: list[LocalCall]) -> list[list[LocalCall]]:
-        """Group the calls that this rank prepares together, and starts before it waits for any of them."""
+        """Divide the calls into waves. This rank prepares and starts all calls of a wave before it waits for any."""
         is_one_by_one = batch.shares_buffers or Lagging(self.group.rank) in batch.delays
         return [[local] for local in calls] if is_one_by_one and calls else [calls]
 

@@ -55,6 +55,7 @@ class NetworkLoad(Rounds):
         # A rank may sit out a round. The rounds last long enough for the rank that takes part least.
         busy_rounds = min(Counter(rank for partners in self.rounds for rank in partners).values(), default=1)
         asked = SECONDS[sweep.payloads.level] if group.soak_seconds is None else group.soak_seconds
+        # All the rounds together, including those that a rank sits out, may take at most half of the timeout.
         seconds = min(min(asked, group.timeout / 4) / busy_rounds, group.timeout / 2 / max(len(self.rounds), 1))
         self._seconds = max(seconds, _SHORTEST_SECONDS)
         self._patience += self._seconds

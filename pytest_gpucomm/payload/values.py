@@ -1,4 +1,6 @@
-"""Terms from the whole range of a dtype, the results that a reduction of them may give, and their kernels' NumPy twins.
+"""Generates a reduction's inputs (its terms) from the whole range of a dtype, and says which results are acceptable.
+
+The functions here are the NumPy versions of the kernels in `values.cu`.
 
 The terms are made in words of 8 bytes. Each word takes random bits that all ranks share, and random bits for each rank.
 In half the words, a rank's terms are just its random bits. In the other half the ranks share the upper bits of each

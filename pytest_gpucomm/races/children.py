@@ -70,7 +70,7 @@ class ChildTracer(Tracer):
         """Prepare a new child, before its first CUDA call."""
         self._write(RerunTrace())  # The children that start later count this file, and so get higher numbers.
         # By default, CUDA loads a kernel at its first launch, and waits for the whole GPU when it does. That wait would
-        # hide races between streams. The user's own setting is overridden, because containers and PyTorch set it too.
+        # hide races between streams. An existing value is overridden, since a container or PyTorch may have set LAZY.
         # Eager loading takes seconds, so reruns that instrument kernels skip it.
         if not self.rerun.patched:
             os.environ["CUDA_MODULE_LOADING"] = "EAGER"

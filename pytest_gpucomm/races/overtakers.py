@@ -50,7 +50,7 @@ def _search_processes(delayed: StepSite, rerun: Rerun, reruns: Reruns) -> Traced
 
 
 def _last_cure(steps: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: Iterable[int] = ()) -> TracedStep | None:
-    # A loop of one line may take thousands of steps. They all give the same answer, so only the first is tried.
+    # A loop on one line may issue the same operation thousands of times. Only the first of those steps is tried.
     candidates = [next(repeated) for _, repeated in groupby(steps, lambda step: (step.site.code, step.stream))]
 
     def cures(index: int) -> bool:

@@ -29,8 +29,8 @@ _DOUBT = 100  # Each failed control divides the significance level by this facto
 # A rerun counts as hung after the test's usual duration times the factor, plus the slack in seconds.
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 4, 4.0
 _PATCHING_SECONDS = 120.0  # extra time for instrumenting kernels, which takes seconds for each large module
-# The first rerun may take much longer than the test's first run. Tracing slows a test that has many operations, and a
-# child process loads all its kernels.
+# The first rerun may take much longer than the test's first run. The factor allows for tracing, which slows a test
+# that has many operations. The seconds allow for a child process that loads all its kernels.
 _TRACING_FACTOR, _LOADING_SECONDS = 3, 30.0
 
 

@@ -36,7 +36,7 @@ WARP_GROUPS = {
     0b0010: "all warps of the first block but its first",
 }
 
-_BRIEF_DELAY, _LONGEST_DELAY = 0.001, 0.05  # seconds
+_SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
 _SURVEYED_LAUNCHES = 16  # of each kernel in each process
 _HELD_LAUNCHES = 3  # the most launches in which one access is held
 _SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then holds get shorter
@@ -52,6 +52,8 @@ class WarpSuspect(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """One instruction to hold, for one group of warps."""
+
     group: int  # a key of WARP_GROUPS
     holds: list[SeenAccess]  # one instruction, in one or more launches
 
@@ -134,10 +136,10 @@ def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]
 def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], test_seconds: float) -> list[_Attempt]:
     """Set the length of each hold. Ideally, a hold outlasts the rest of the test."""
     affordable = _SECONDS_OF_DELAY / sum(len(attempt.holds) for attempt in attempts)
-    delay = min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_DELAY)
+    delay = min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_HOLD)
 
     def with_delay(access: SeenAccess) -> SeenAccess:
-        shortest = SHORTEST_DELAY if (access.launch, access.offset) in starts else _BRIEF_DELAY
+        shortest = SHORTEST_DELAY if (access.launch, access.offset) in starts else _SHORTEST_HOLD
         return access._replace(delay=max(delay, shortest))
 
     return [_Attempt(group, list(map(with_delay, holds))) for group, holds in attempts]
@@ -146,9 +148,9 @@ def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], te
 def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Attempt]]:
     """Divide the attempts into batches, one for each rerun.
 
-    A batch must not hold both the producer and the consumer. So a batch has either loads or stores, in one process.
-    Its attempts also have the same group and hold the same classes of warps, which keeps apart the accesses of warps
-    that have different roles.
+    A batch must not hold both the producer and the consumer. So a batch is limited to one process, and to either loads
+    or stores. A producer and a consumer are usually different warps, so the attempts of a batch must also agree in
+    their warp group, and in the classes of warps that are held.
     """
 
     def signature(attempt: _Attempt) -> Hashable:
@@ -159,24 +161,24 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
     batches: list[list[_Attempt]] = []
     for alike in grouped_by(attempts, signature):
         batches.append([])
+        total_delay = 0.0
         for attempt in alike:
-            if len(batches[-1]) == size or _total_delay([*batches[-1], attempt]) > LONGEST_DELAY:
+            total_delay += (delay := _total_delay([attempt]))
+            if len(batches[-1]) == size or total_delay > LONGEST_DELAY:
                 batches.append([])
+                total_delay = delay
             batches[-1].append(attempt)
     return sorted(batches, key=lambda batch: -batch[0].offset)
 
 
 def _search_batch(batch: list[_Attempt], patched: frozenset[str], reruns: Reruns) -> _Attempt | None:
     """If holding the batch makes the test fail, return the failing attempt that has the highest offset."""
-
-    def starting_at(index: int) -> list[_Attempt]:
-        # The failure may need the batch's total delay, so the remaining holds are lengthened to keep that total.
-        return _stretched(batch[::-1][index:], _total_delay(batch))
-
     if not reruns.fails(_rerun(batch, patched)):
         return None
-    index = reruns.last_failing(len(batch), lambda index: _rerun(starting_at(index), patched))
-    return _stretched(starting_at(index)[:1], _total_delay(batch))[0]
+    # The failure may need the batch's total delay. So when the bisection removes holds, the other holds are lengthened.
+    in_order, total_delay = batch[::-1], _total_delay(batch)
+    index = reruns.last_failing(len(batch), lambda start: _rerun(_stretched(in_order[start:], total_delay), patched))
+    return _stretched([in_order[index]], total_delay)[0]
 
 
 def _stretched(attempts: list[_Attempt], total_delay: float) -> list[_Attempt]:

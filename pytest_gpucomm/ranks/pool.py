@@ -175,7 +175,8 @@ class Pool:
         missing = [number for number in numbers if number not in arrived]
         connected = {process.hostname.partition(".")[0] for process in arrived.values()}
         unseen = [host for host in listed if host.partition(".")[0] not in connected]
-        # Slurm and Open MPI may reorder their list, so positions in it count only if its names are not the hosts' own.
+        # Slurm and Open MPI may reorder the list of hosts, so a missing host is found by its name. If the listed names
+        # are not the hostnames, the position in the list is used instead.
         names = dict(zip(missing, unseen, strict=True) if len(unseen) == len(missing) else enumerate(listed))
         return [arrived[number].hostname if number in arrived else names.get(number, "") for number in numbers]
 

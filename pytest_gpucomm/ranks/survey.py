@@ -251,5 +251,5 @@ class HostAgents:
 
 
 def _as_fatal(error: CannotStart | Unavailable) -> CannotStart:
-    """Return the error of agents of which none could start, after which the launcher is of no further use."""
+    """Mark an error as one that ends the launcher. Use this when no host's agent could start."""
     return CannotStart(str(error), error.hosts if isinstance(error, CannotStart) else (), launcher_ended=True)

@@ -306,7 +306,7 @@ def test_the_access_and_the_warps_of_a_race_in_a_kernel_are_named(seconds):
 def test_a_slow_test_still_has_every_access_held_for_every_group_of_warps():
     model = kernel_test(lambda rerun: False, 2.0)
     search = model.search()
-    assert (search.kernels, search.accesses) == (1, 20) and search.reruns <= 15
+    assert (search.kernels, search.accesses) == (1, 20) and search.reruns <= 10
     assert len({access[1:4] for rerun in model.reruns for access in rerun.held_warps}) == 20 * 6
 
 

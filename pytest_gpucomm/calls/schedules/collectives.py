@@ -44,8 +44,8 @@ def values(work: CollectiveWork) -> Iterator[Batch]:
     """Reduce terms from the whole range of the dtype, with each op.
 
     Some faults of a floating-point sum show in one pair of terms out of 100,000, so those sums get the most elements.
-    Libraries choose their algorithm by size, so the suite's smaller sizes are tried too. Below level `full`, the other
-    ops share those sizes among them.
+    Libraries choose their algorithm by size, so the suite's smaller sizes are tried too. Below level `full`, only
+    an op that rounds its result gets all those sizes. Every other op gets a part of them.
     """
     is_float, itemsize = work.dtype in MANTISSA_BITS, work.payloads.reduction(work.dtype).itemsize
     for turn, op in enumerate(work.ops):

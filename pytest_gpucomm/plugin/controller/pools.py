@@ -108,7 +108,8 @@ class Pools:
             return
         if survey.launcher_ended or "mpi" in job.libraries:  # MPI cannot start without all its processes.
             raise reason
-        if not set(survey.absent).isdisjoint(job.rails or launched_on):  # The job was planned before they were missed.
+        # This job was planned before its hosts were known to be absent.
+        if not set(survey.absent).isdisjoint(job.rails or launched_on):
             raise CannotStart(survey.failure)
 
     def _start(self, key: PoolKey, item: pytest.Item, job: Job, survey: Survey, *, evenly: bool = True) -> Pool:

@@ -40,7 +40,7 @@ class KernelPatches:
         # The cubin of each module that was loaded during the search. It is empty if the cubin has no line information.
         self._cubins: dict[int, bytes] = {}
         self._patched: set[int] = set()
-        self._wanted: frozenset[str] = frozenset()
+        self._wanted: frozenset[str] = frozenset()  # the kernels that this rerun instruments
         self._initial_plans = np.zeros(0, PLAN)  # of this rerun; each context gets a copy
         self._plans: dict[int, tuple[int, int]] = {}  # by context: the address and the size of its plans
         self._plan_numbers: dict[StepSite, int] = {}
@@ -89,6 +89,7 @@ class KernelPatches:
         `begin` cannot patch such a module in advance. A new process loads all its modules during the rerun, and a test
         may load its module again in every run.
         """
+        # A large cubin is never kept. It is read only to find out whether it has a kernel that must be patched.
         is_small = loaded.cubinSize <= _LARGEST_KEPT_CUBIN
         is_needed = loaded.pCubin and (is_small or self._wanted)
         cubin = ctypes.string_at(loaded.pCubin, loaded.cubinSize) if is_needed else b""
@@ -114,7 +115,9 @@ class KernelPatches:
     def surveyed_accesses(self, rerun: Rerun, process: str) -> list[SeenAccess]:
         """Read what the surveyed launches of this process executed. The GPUs must be idle."""
         accesses = []
-        for site in (site for site in self._plan_numbers if site in rerun.surveyed and site.process == process):
+        for site in self._plan_numbers:
+            if site not in rerun.surveyed or site.process != process:
+                continue
             if site not in self._launched:
                 self._note_gap(site.name, "its launch could not be instrumented")
                 continue
@@ -160,7 +163,8 @@ class KernelPatches:
             if size < plans.nbytes:
                 if address:
                     checked(cu.cuMemFree, address)
-                address, _ = self._plans[context.handle] = int(checked(cu.cuMemAlloc, plans.nbytes)), plans.nbytes
+                address = int(checked(cu.cuMemAlloc, plans.nbytes))
+                self._plans[context.handle] = address, plans.nbytes
             context.write(address, plans.ctypes.data, plans.nbytes)
 
     def _note_gap(self, symbol: str, reason: str) -> None:

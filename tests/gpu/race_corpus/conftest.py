@@ -7,6 +7,7 @@ The comment `delayed` marks the line that the search should name.
 from pathlib import Path
 
 import pytest
+from launching import load_kernels
 
 
 def pytest_addoption(parser):
@@ -39,8 +40,4 @@ def fixed(request):
 
 @pytest.fixture
 def kernels():
-    """Return a function that gets a kernel of `kernels.cu` by its name."""
-    import cupy
-
-    source = Path(__file__).with_name("kernels.cu").read_text()
-    return cupy.RawModule(code=f'#line 1 "kernels.cu"\n{source}', options=("-lineinfo",)).get_function
+    return load_kernels()

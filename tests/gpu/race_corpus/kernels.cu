@@ -20,6 +20,12 @@ __device__ __forceinline__ void other_work() {
   for (unsigned long long end = now() + 300000; now() < end;) {}
 }
 
+// Stands for the unrolled loops of a large kernel: 400 loads and stores that have no race.
+__device__ __forceinline__ void many_accesses(volatile int* own) {
+#pragma unroll
+  for (int turn = 0; turn < 200; ++turn) *own = *own + 1;
+}
+
 extern "C" __global__ void add_one(int* out, const int* in) { out[threadIdx.x] = in[threadIdx.x] + 1; }
 
 // Block 0 sends, and block 1 receives.
@@ -91,8 +97,20 @@ extern "C" __global__ void last_block_counts_too_soon(volatile int* data, int* c
   for (int index = threadIdx.x; index < gridDim.x * blockDim.x; index += blockDim.x) out[index] = data[index];
 }
 
-// Two ranks add their inputs. A rank's memory has its input, and after that its two flags.
+__device__ __forceinline__ void all_reduce(int* own, int* peer, int* out, int fixed);
+
 extern "C" __global__ void all_reduce_without_end_barrier(int* own, int* peer, int* out, int fixed) {
+  all_reduce(own, peer, out, fixed);
+}
+
+extern "C" __global__ void large_all_reduce_without_end_barrier(int* own, int* peer, int* out, int fixed) {
+  many_accesses(out + threadIdx.x);
+  all_reduce(own, peer, out, fixed);
+}
+
+// Two ranks add their inputs. A rank's memory has its input, and after that its two flags. This function comes after
+// its two kernels, because `grading.py` takes the first marked line that follows a kernel's name.
+__device__ __forceinline__ void all_reduce(int* own, int* peer, int* out, int fixed) {
   volatile int* theirs = peer;
   if (threadIdx.x == 0) signal(peer + blockDim.x, 1);
   wait_for(own + blockDim.x, 1);
@@ -110,12 +128,6 @@ extern "C" __global__ void put_signals_too_soon(volatile int* peer, int fixed) {
   if (threadIdx.x == 0) signal(peer + blockDim.x, 1);
 }
 
-// Stands for the unrolled loops of a large kernel: 400 loads and stores that have no race.
-__device__ __forceinline__ void many_accesses(volatile int* own) {
-#pragma unroll
-  for (int turn = 0; turn < 200; ++turn) *own = *own + 1;
-}
-
 // The race of `flag_before_all_warps`, in the middle of a large kernel.
 extern "C" __global__ void flag_in_a_large_kernel(volatile int* data, int* flag, int* out, int fixed) {
   if (blockIdx.x == 0) {
@@ -127,19 +139,6 @@ extern "C" __global__ void flag_in_a_large_kernel(volatile int* data, int* flag,
   if (blockIdx.x == 0) return;
   wait_for(flag, 1);
   out[threadIdx.x] = data[threadIdx.x];
-}
-
-// The race of `all_reduce_without_end_barrier`, at the end of a large kernel.
-extern "C" __global__ void large_all_reduce_without_end_barrier(int* own, int* peer, int* out, int fixed) {
-  volatile int* theirs = peer;
-  many_accesses(out + threadIdx.x);
-  if (threadIdx.x == 0) signal(peer + blockDim.x, 1);
-  wait_for(own + blockDim.x, 1);
-  out[threadIdx.x] = own[threadIdx.x] + theirs[threadIdx.x];  // delayed
-  if (!fixed) return;
-  __syncthreads();
-  if (threadIdx.x == 0) signal(peer + blockDim.x + 1, 1);
-  wait_for(own + blockDim.x + 1, 1);
 }
 
 // With a programmatic dependent launch, the next kernel may start as soon as this one says so.

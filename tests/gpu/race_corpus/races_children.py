@@ -2,9 +2,9 @@
 
 import multiprocessing
 import time
-from pathlib import Path
 
 import pytest
+from launching import run_kernel
 
 
 def sum_on_a_side_stream(rank, fixed):
@@ -26,16 +26,6 @@ def test_spawned_process(fixed):
     import torch
 
     torch.multiprocessing.spawn(sum_on_a_side_stream, (fixed,))
-
-
-def run_kernel(name, blocks, results, fixed):
-    import cupy
-
-    source = Path(__file__).with_name("kernels.cu").read_text()
-    kernel = cupy.RawModule(code=f'#line 1 "kernels.cu"\n{source}', options=("-lineinfo",)).get_function(name)
-    data, flags, out = (cupy.zeros(size, cupy.int32) for size in (blocks * 256, blocks, results * 256))
-    kernel((blocks,), (256,), (data, flags, out, cupy.int32(fixed)))
-    assert (out.get() == 7).all()
 
 
 def test_flag_before_all_warps(fixed):

@@ -1,24 +1,18 @@
 """Races inside a kernel. Each test runs the kernel of its own name, where `kernels.cu` marks the line."""
 
 from ctypes import c_void_p
+from functools import partial
 
 import cupy
 import pytest
 from cuda.bindings import driver as cu
 from cupy import int32
-
-THREADS = 256
+from launching import THREADS, run_kernel
 
 
 @pytest.fixture
-def run(request, kernels, fixed):
-    def run(blocks, results):
-        data, flags, out = (cupy.zeros(size, int32) for size in (blocks * THREADS, blocks, results * THREADS))
-        kernel = kernels(request.node.originalname.removeprefix("test_"))
-        kernel((blocks,), (THREADS,), (data, flags, out, int32(fixed)))
-        assert (out.get() == 7).all()
-
-    return run
+def run(request, fixed):
+    return partial(run_kernel, request.node.originalname.removeprefix("test_"), fixed=fixed)
 
 
 def test_flag_before_all_warps(run):

@@ -3,9 +3,9 @@
 import time
 
 import pytest
+from launching import THREADS
 from numpy import int32
 
-THREADS = 256
 PULL = """
 extern "C" __global__ void pull(char* dst, const char* src, size_t nbytes, int pe, int fixed) {
   if (fixed) nvshmem_barrier_all();
