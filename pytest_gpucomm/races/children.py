@@ -12,13 +12,14 @@ import pickle
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, TracedStep
+from msgspec.structs import replace
+
+from pytest_gpucomm.races.messages import Rerun, RerunTrace
 from pytest_gpucomm.races.tracer import Tracer
 from pytest_gpucomm.system import call_in_forked_children
 
@@ -29,7 +30,7 @@ _PYTHON_AND_FLAGS = re.compile(r"\b(python[\d.]*|torchrun)(?P<flags>( -\w+)*)( |
 
 
 class ChildTracer(Tracer):
-    """The tracer of a rank and of its children. In a child, the steps go to a file."""
+    """The tracer of a rank and of its children. In a child, the trace is also written to a file."""
 
     def __init__(self, rerun: Rerun, rank: int, test_file: str, folder: Path, rank_pid: int) -> None:
         super().__init__(rerun, rank, test_file)
@@ -43,29 +44,6 @@ class ChildTracer(Tracer):
             self._names[pid] = f"child {1 + sum(int(file.stem) < pid for file in self._folder.glob('*.steps'))}"
         return self._names[pid]
 
-    def record(self, step: TracedStep) -> None:
-        if os.getpid() == self._rank_pid:
-            super().record(step)
-        else:
-            self._write(RerunTrace(steps=[step]))
-
-    def note_accesses(self, accesses: list[SeenAccess]) -> None:
-        if os.getpid() == self._rank_pid:
-            super().note_accesses(accesses)
-        else:
-            self._write(RerunTrace(accesses=accesses, ended=time.time()))
-
-    def note_gap(self, sentence: str) -> None:
-        super().note_gap(sentence)
-        if os.getpid() != self._rank_pid:
-            self._write(RerunTrace(gaps=[sentence]))
-
-    def note_problem(self, reason: str) -> None:
-        if os.getpid() == self._rank_pid:
-            super().note_problem(reason)
-        else:
-            self.note_gap(f"A child process was not searched: {reason}")
-
     def enrol(self) -> None:
         """Prepare a new child, before its first CUDA call."""
         self._write(RerunTrace())  # The children that start later count this file, and so get higher numbers.
@@ -74,6 +52,11 @@ class ChildTracer(Tracer):
         # Eager loading takes seconds, so reruns that instrument kernels skip it.
         if not self.rerun.patched:
             os.environ["CUDA_MODULE_LOADING"] = "EAGER"
+
+    def _record(self, part: RerunTrace) -> None:
+        super()._record(part)
+        if os.getpid() != self._rank_pid:
+            self._write(part)
 
     def _write(self, part: RerunTrace) -> None:
         with suppress(OSError):  # A child may outlive the rerun and its folder.
@@ -101,8 +84,11 @@ def tracer_with_children(rerun: Rerun, rank: int, test_file: str) -> Iterator[Tr
         if (folder / "foreign").exists():  # from `startup/sitecustomize.py`
             tracer.note_gap("A child process was not searched, because its Python cannot import pytest_gpucomm.")
         for file in sorted(folder.glob("*.steps"), key=lambda file: int(file.stem)):
-            tracer.trace.add(child := _read_trace(file))
-            if not child.ended and any(step.site in rerun.surveyed for step in child.steps):
+            child = _read_trace(file)
+            tracer.trace.add(replace(child, problem=""))  # A problem in a child does not end the search of the rank.
+            if child.problem:
+                tracer.note_gap(f"A child process was not searched: {child.problem}")
+            if not child.has_survey and any(step.site in rerun.surveyed for step in child.steps):
                 tracer.note_gap(_NO_SURVEY)
 
 

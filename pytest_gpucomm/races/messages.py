@@ -81,14 +81,16 @@ class RerunTrace(Struct):
 
     steps: list[TracedStep] = []
     accesses: list[SeenAccess] = []
+    has_survey: bool = False  # whether a process has reported its accesses, of which there may be none
     ended: float = 0.0  # when the rerun ended, by the wall clock
     gaps: list[str] = []  # what could not be followed, each as a sentence
     problem: str = ""  # why the backend does not work
 
     def add(self, other: "RerunTrace") -> None:
-        """Merge the trace of another process into this trace."""
+        """Merge another trace into this trace."""
         self.steps += other.steps
         self.accesses += other.accesses
+        self.has_survey |= other.has_survey
         self.ended = max(self.ended, other.ended)
-        self.gaps = list(dict.fromkeys(self.gaps + other.gaps))
+        self.gaps += [gap for gap in other.gaps if gap not in self.gaps]
         self.problem = self.problem or other.problem

@@ -82,24 +82,26 @@ class Tracer:
         shown = line or self._caller(sys._current_frames().get(self._thread)).line
         opaque = is_kernel and (caller.is_own_check or _only_computes(name))
         lines = caller.called_from, caller.library_line
-        self.record(TracedStep(site, role, stream, time.time(), shown, is_kernel, opaque, captured, *lines))
-        return site
-
-    def record(self, step: TracedStep) -> None:
+        step = TracedStep(site, role, stream, time.time(), shown, is_kernel, opaque, captured, *lines)
         if len(self.trace.steps) < _MAX_STEPS:
-            self.trace.steps.append(step)
+            self._record(RerunTrace(steps=[step]))
         else:
             self.note_gap(f"Only the first {_MAX_STEPS:,} CUDA calls of each process were searched.")
+        return site
 
-    def note_accesses(self, accesses: list[SeenAccess]) -> None:
-        self.trace.accesses += accesses
+    def note_survey(self, accesses: list[SeenAccess]) -> None:
+        self._record(RerunTrace(accesses=accesses, has_survey=True))
 
     def note_gap(self, sentence: str) -> None:
         if sentence not in self.trace.gaps:
-            self.trace.gaps.append(sentence)
+            self._record(RerunTrace(gaps=[sentence]))
 
     def note_problem(self, reason: str) -> None:
-        self.trace.problem = self.trace.problem or reason
+        if not self.trace.problem:
+            self._record(RerunTrace(problem=reason))
+
+    def _record(self, part: RerunTrace) -> None:
+        self.trace.add(part)
 
     def start_lines(self) -> None:
         """Make each line of the user's Python a step in this thread, if the rerun asks for that."""

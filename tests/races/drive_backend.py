@@ -78,8 +78,11 @@ with running("has no source line", patched=frozenset(["send"]), surveyed=frozens
 print(trace.accesses[0].line)
 
 with running("a context that is reset", patched=frozenset(["send"]), surveyed=frozenset([first])):
-    launch_twice()
+    old_plan, _ = launch_twice()
     fake.reset_context()
+with running("the new context", patched=frozenset(["send"]), surveyed=frozenset([first])):
+    new_plan, _ = launch_twice()
+print("the plan has moved:", new_plan.base.ctypes.data != old_plan.base.ctypes.data)
 backend.rest()
 
 

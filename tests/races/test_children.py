@@ -34,14 +34,23 @@ def another_python():
 def after_a_new_path():
     os.environ["PYTHONPATH"] = "src"
 
+def with_a_broken_backend():
+    if not os.fork():
+        if tracer:
+            tracer.note_problem("no driver")
+        os._exit(0)
+    os.wait()
+
 def not_python():
     subprocess.run(["true"], env={})
 
 hidden = from_the_fork_server, isolated, without_the_environment, through_a_shell, another_python, after_a_new_path
-for start in *hidden, not_python:
+for start in *hidden, with_a_broken_backend, not_python:
+    tracer = None
     start()  # the test's first run
     with tracer_with_children(Rerun(), 0, "") as tracer:
         start()
+    assert not tracer.trace.problem
     print(start.__name__, *tracer.trace.gaps)
 """
 
@@ -54,5 +63,6 @@ def test_children_that_cannot_be_traced_are_reported(tmp_path):
         *(f"{start} {no_path}" for start in ("isolated", "without_the_environment", "through_a_shell")),
         "another_python A child process was not searched, because its Python cannot import pytest_gpucomm.",
         "after_a_new_path The test replaced PYTHONPATH, so no child that it started afterwards was searched.",
+        "with_a_broken_backend A child process was not searched: no driver",
         "not_python",
     ]

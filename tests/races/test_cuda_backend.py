@@ -71,7 +71,7 @@ def test_a_search_on_a_fake_driver(tmp_path):
         *("- has no source line", "patch", launch, launch, "None"),
         *("- a context that is reset", launch, launch),
         "The kernel send was not searched in full: the test destroyed or reset its CUDA context.",
-        "unpatch",
+        *("- the new context", launch, launch, "the plan has moved: True", "unpatch"),
         *("- trace children", "launch new", "launch forked", "[('child 1', 'new'), ('child 2', 'forked')]"),
         *("- hold in children", "hold 0x60 for 10000000 ns", "launch new"),
         *("hold 0x70 for 10000000 ns", "launch forked"),

@@ -92,7 +92,7 @@ class CudaBackend:
                     tracer.note_gap("Only the first launches of a graph had delays between their nodes.")
                 context.allow_captured_holds(0)
             if tracer:
-                tracer.note_accesses(self._patches.surveyed_accesses(tracer.rerun, tracer.process))
+                tracer.note_survey(self._patches.surveyed_accesses(tracer.rerun, tracer.process))
                 for gap in self._patches.gaps:
                     tracer.note_gap(gap)
 
