@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from pytest_gpucomm.units import counted
 
+AccessKind = Literal["load", "store", "atomic"]
+
 CANNOT_SEE = (
     "A delay cannot show a missing memory fence, a race in a block's shared memory, "
     "or a wrong result that the test does not check."
@@ -28,7 +30,7 @@ class GpuWork(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class KernelAccess(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A load or a store inside a kernel, and the warps that were held before it."""
 
-    kind: Literal["load", "store", "atomic"]
+    kind: AccessKind
     offset: int  # of the instruction, in bytes from the start of the kernel
     warps: str  # such as "all warps but the first of each block"
     line: str = ""  # of the kernel's source, if the binary has line information
@@ -52,7 +54,7 @@ class RaceSearch(Struct, kw_only=True, omit_defaults=True):
 
     `status` is "searched" if the search ran, whatever it found. It is "unavailable" if the search cannot run on this
     machine, which leaves the run unverified. It is "not_searched" if the test itself does not allow a search, for
-    example because it is not repeatable. `reason` explains the last two.
+    example because it is not repeatable, or if the run was interrupted. `reason` explains the last two.
     """
 
     status: Literal["searched", "not_searched", "unavailable"]
@@ -67,6 +69,13 @@ class RaceSearch(Struct, kw_only=True, omit_defaults=True):
     reruns: int = 0
     seconds: float = 0.0
     gaps: list[str] = []  # what a search that ran had to leave out, each as a sentence
+
+    def end_early(self, reason: str) -> None:
+        """Record that the search did not finish. If it has found no race yet, the test counts as not searched."""
+        if self.found:
+            self.gaps.append(f"The search ended early: {reason}")
+        else:
+            self.status, self.reason = "not_searched", reason
 
 
 def describe_race(race: Race) -> str:

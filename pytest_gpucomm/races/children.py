@@ -9,7 +9,6 @@ which they were started.
 import atexit
 import os
 import pickle
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -21,12 +20,10 @@ from msgspec.structs import replace
 
 from pytest_gpucomm.races.messages import Rerun, RerunTrace
 from pytest_gpucomm.races.tracer import Tracer
+from pytest_gpucomm.races.untraced_children import FOLDER_VARIABLE, STARTUP_FOLDER, why_untraced
 from pytest_gpucomm.system import call_in_forked_children
 
-_FOLDER = "GPUCOMM_RERUN_FOLDER"
-_STARTUP = str(Path(__file__).with_name("startup"))
 _NO_SURVEY = "The kernels of a child process were not searched, because it was killed or called os._exit."
-_PYTHON_AND_FLAGS = re.compile(r"\b(python[\d.]*|torchrun)(?P<flags>( -\w+)*)( |$)")
 
 
 class ChildTracer(Tracer):
@@ -46,7 +43,8 @@ class ChildTracer(Tracer):
 
     def enrol(self) -> None:
         """Prepare a new child, before its first CUDA call."""
-        self._write(RerunTrace())  # The children that start later count this file, and so get higher numbers.
+        # Create this child's file now. Each child finds its number by counting the files of earlier children.
+        self._write(RerunTrace())
         # By default, CUDA loads a kernel at its first launch, and waits for the whole GPU when it does. That wait would
         # hide races between streams. An existing value is overridden, since a container or PyTorch may have set LAZY.
         # Eager loading takes seconds, so reruns that instrument kernels skip it.
@@ -75,8 +73,8 @@ def tracer_with_children(rerun: Rerun, rank: int, test_file: str) -> Iterator[Tr
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpucomm-", ignore_cleanup_errors=True)))
         arguments = rerun, rank, test_file, folder, os.getpid()
         (folder / "rerun").write_bytes(pickle.dumps(arguments))
-        path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-        stack.enter_context(_variable(_FOLDER, str(folder)))
+        path = os.pathsep.join(filter(None, [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]))
+        stack.enter_context(_variable(FOLDER_VARIABLE, str(folder)))
         stack.enter_context(_variable("PYTHONPATH", path))
         _running.append(tracer := ChildTracer(*arguments))
         stack.callback(_running.clear)
@@ -103,7 +101,7 @@ def _read_trace(file: Path) -> RerunTrace:
 def follow_this_child() -> None:
     """Start to trace a new Python process, for the rest of its life."""
     try:
-        tracer = ChildTracer(*pickle.loads(Path(os.environ[_FOLDER], "rerun").read_bytes()))
+        tracer = ChildTracer(*pickle.loads(Path(os.environ[FOLDER_VARIABLE], "rerun").read_bytes()))
     except (KeyError, OSError):  # The rerun is over.
         return
     _running.append(tracer)
@@ -135,26 +133,10 @@ def _enrol_forked_child() -> None:
         tracer.enrol()
 
 
-def _note_hidden_child(event: str, arguments: tuple[Any, ...]) -> None:
-    """Report a Python child that will not import our `sitecustomize.py`.
-
-    A new process may have other flags or another environment. A child of multiprocessing's fork server is a copy of
-    that server, which started before the rerun.
-    """
-    if not _running:
-        return
-    if event == "socket.connect":
-        if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.forkserver":
-            _running[0].note_gap('A child process was not searched. Use the start method "spawn", not "forkserver".')
-    elif event == "subprocess.Popen":
-        _, command, _, environment = arguments
-        path = (os.environ if environment is None else environment).get("PYTHONPATH", "")
-        python = _PYTHON_AND_FLAGS.search(" ".join(map(os.fsdecode, command)))
-        if python and (_STARTUP not in path or not set("IES").isdisjoint(python["flags"])):
-            _running[0].note_gap("A child process was not searched, because it lacks or ignores the rank's PYTHONPATH.")
-    elif event == "os.putenv" and arguments[0] == b"PYTHONPATH" and _STARTUP not in os.fsdecode(arguments[1]):
-        _running[0].note_gap("The test replaced PYTHONPATH, so no child that it started afterwards was searched.")
+def _note_untraced_child(event: str, arguments: tuple[Any, ...]) -> None:
+    if _running and (reason := why_untraced(event, arguments)):
+        _running[0].note_gap(f"A child process was not searched, because {reason}.")
 
 
-sys.addaudithook(_note_hidden_child)
+sys.addaudithook(_note_untraced_child)
 call_in_forked_children(_enrol_forked_child)

@@ -4,11 +4,12 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from pytest_gpucomm.race_record import AccessKind
+
 # work: a kernel, copy, memset or graph launch. order: a stream records or waits for an event.
 # wait: the host waits for the GPU. line: the host starts a line of the user's Python.
 # nodes: the host reads or changes the nodes of a graph.
 StepRole = Literal["work", "order", "wait", "line", "nodes"]
-AccessKind = Literal["load", "store", "atomic"]
 
 MAX_STRETCH = 3  # On a GPU that is shared with other processes, a hold may last up to this many times its delay.
 
@@ -49,6 +50,11 @@ class TracedStep(NamedTuple):
     called_from: str = ""  # the line of the test that led to `line`, if `line` is in a helper
     library_line: str = ""  # the line of an installed library's Python that took the step, if any
 
+    @property
+    def place(self) -> tuple[str, str, str]:
+        """The step's place in the code. Each line of the test that calls a helper is a separate place."""
+        return *self.site.code, self.called_from
+
 
 class SeenAccess(NamedTuple):
     """A load or store instruction that one launch of a kernel executed."""
@@ -75,8 +81,12 @@ class Rerun(Struct, frozen=True, kw_only=True):
     traces_lines: bool = False  # whether each line of the user's Python is a step too
     paused: frozenset[StepSite] = frozenset()  # the steps before which the host sleeps until the hold is over
 
+    @property
+    def total_delay(self) -> float:
+        return len(self.held) * self.delay + sum(access.delay for access in self.held_warps)
 
-class RerunTrace(Struct):
+
+class RerunTrace(Struct, kw_only=True):
     """What the processes of a test did in one rerun."""
 
     steps: list[TracedStep] = []

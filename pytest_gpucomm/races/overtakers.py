@@ -54,7 +54,7 @@ def _last_cure(steps: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: I
     candidates = [next(repeated) for _, repeated in groupby(steps, lambda step: (step.site.code, step.stream))]
 
     def cures(index: int) -> bool:
-        # Once the test has failed with no delay, a failure no longer shows that the pause came too late.
+        # If the test has failed without a delay, its failures are unreliable, so stop the bisection.
         if reruns.failed_controls:
             raise NotRepeatable(reruns.failed_controls[0])
         site = candidates[index].site

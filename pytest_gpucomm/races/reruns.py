@@ -7,7 +7,7 @@ A suspected race is confirmed by alternating delayed runs and controls. The race
 that all the failures fell on delayed runs by chance.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import comb
 from typing import NamedTuple, Protocol
 
@@ -21,10 +21,10 @@ LONGEST_DELAY = MAX_HOLDS * SHORTEST_DELAY  # of all the holds in one rerun toge
 # The significance level. It is the probability that five random failures in ten runs are exactly the five delayed runs.
 _CHANCE = 1 / comb(10, 5)
 _MAX_CONFIRMING_RUNS = 15
-# A confirmation ends with this many controls in a row. While delayed runs and controls alternate, a test that fails on
-# every second run looks like a race.
+# A confirmation ends with this many controls in a row. Without them, a test that fails on every second run could fail
+# only in the delayed runs, and so look like a race.
 _FINAL_CONTROLS = 3
-_EXCUSED_CONTROLS = 2
+_EXCUSED_CONTROLS = 2  # how many failed controls are retried in new processes
 _DOUBT = 100  # Each failed control divides the significance level by this factor.
 # A rerun counts as hung after the test's usual duration times the factor, plus the slack in seconds.
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 4, 4.0
@@ -64,6 +64,7 @@ class NotRepeatable(Unsearchable):
 
 
 class Confirmation(NamedTuple):
+    rerun: Rerun
     failures: int
     runs: int
     clean_runs: int
@@ -73,9 +74,9 @@ class Confirmation(NamedTuple):
 class Reruns:
     def __init__(self, ranks: RerunRanks, first_run_seconds: float) -> None:
         self.count = 0
-        self.gaps: dict[str, None] = {}  # what the reruns could not follow or had to leave out, in order
+        self.gaps: dict[str, None] = {}  # what the search could not follow or had to leave out, in order
         self.failed_controls: list[str] = []  # failures of controls that were then retried in new processes
-        self.last_failure = ""  # of a delayed run
+        self._last_failure = ""  # of a delayed run
         self.missed_holds = False  # True if a passing run never reached an operation that it should have delayed.
         self.seconds = first_run_seconds  # how long the test usually takes
         self._ranks = ranks
@@ -91,10 +92,9 @@ class Reruns:
     def delayed(self, rerun: Rerun) -> RerunResult:
         """Run the test with a delay, and follow a failure with a control."""
         held = rerun.held | {access.launch for access in rerun.held_warps}
-        total_delay = len(rerun.held) * rerun.delay + sum(access.delay for access in rerun.held_warps)
-        result = self._run(rerun, self.seconds, _DEADLINE_FACTOR * total_delay)
+        result = self._run(rerun, self.seconds, _DEADLINE_FACTOR * rerun.total_delay)
         if result.failure:
-            self.last_failure = result.failure
+            self._last_failure = result.failure
             if len(self.failed_controls) == _EXCUSED_CONTROLS:
                 self._ranks.replace()
             self.control(rerun)
@@ -119,7 +119,15 @@ class Reruns:
         # A delay sometimes fails to expose its race, so a rerun that passes is tried once more.
         return last_true(0, count, lambda index: self.fails(rerun_from(index)) or self.fails(rerun_from(index)))
 
-    def confirm(self, rerun: Rerun) -> Confirmation | None:
+    def confirm(self, candidates: Iterable[Rerun]) -> Confirmation | None:
+        """Return the evidence for the first candidate whose delay clearly makes the test fail, if there is one."""
+        for rerun in dict.fromkeys(candidates):
+            if confirmation := self._confirm(rerun):
+                return confirmation
+        self.note_gap(f"Only a few delayed reruns failed. The test is flaky, or has a rare race: {self._last_failure}")
+        return None
+
+    def _confirm(self, rerun: Rerun) -> Confirmation | None:
         """Alternate delayed runs and controls. Return None unless the failures clearly follow the delay."""
         failures = 0
         for runs in range(1, _MAX_CONFIRMING_RUNS + 1):
@@ -131,7 +139,7 @@ class Reruns:
                 for _ in range(_FINAL_CONTROLS):
                     self.control(rerun)
                 if self._is_significant(failures, runs):
-                    return Confirmation(failures, runs, runs + _FINAL_CONTROLS, self.last_failure)
+                    return Confirmation(rerun, failures, runs, runs + _FINAL_CONTROLS, self._last_failure)
             if runs - failures > failures + 2:
                 break
         return None

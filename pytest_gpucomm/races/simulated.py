@@ -24,7 +24,7 @@ class SimulatedBackend:
     def end(self) -> None:
         observers.clear()
 
-    def rest(self) -> None:
+    def end_search(self) -> None:
         pass
 
 

@@ -13,7 +13,7 @@ still makes the test fail.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, pairwise, zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, TracedStep
@@ -74,12 +74,11 @@ def worth_searching(streams: list[TracedStream]) -> list[TracedStream]:
     return [each for alike in grouped_by(streams, signature) for each in ends_first(alike)[:_MAX_ALIKE_STREAMS]]
 
 
-def find_suspect(stream: TracedStream, trace: RerunTrace, reruns: Reruns) -> SuspectOperation | None:
-    """Delay the stream. If the test then fails, return the last operation whose delay makes it fail."""
+def find_suspects(stream: TracedStream, trace: RerunTrace, reruns: Reruns) -> Iterator[SuspectOperation]:
+    """Delay the stream in several ways. Whenever the test fails, yield the last operation whose delay makes it fail."""
     for points, delay in _passes(stream, trace):
         if suspect := _search_points(stream.operations, points, delay, reruns):
-            return suspect
-    return None
+            yield suspect
 
 
 def grouped_by(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
@@ -101,13 +100,17 @@ def ends_first(items: Sequence[_Item]) -> list[_Item]:
     return [items[index] for index in dict.fromkeys([max(count - 2, 0), count - 1, *spread])]
 
 
+def in_turn(loops: Iterable[Sequence[_Item]]) -> list[_Item]:
+    """Take one iteration from each loop, then a second from each loop, and so on, in the order of `ends_first`."""
+    return [item for turn in zip_longest(*map(ends_first, loops)) for item in turn if item is not None]
+
+
 def _affordable(operations: list[TracedStep], points: list[int], share: int) -> list[int]:
     """Choose `share` of the delay points, or more if that is needed to give each place in the code one point."""
     if len(operations) <= _FEW_OPERATIONS:
         return list(range(len(operations)))
     places = grouped_by(points, lambda index: operations[index].site.code)
-    in_turn: Iterator[int | None] = chain.from_iterable(zip_longest(*map(ends_first, places)))
-    return sorted([index for index in in_turn if index is not None][: max(share, len(places))])
+    return sorted(in_turn(places)[: max(share, len(places))])
 
 
 def _passes(stream: TracedStream, trace: RerunTrace) -> Iterator[tuple[list[int], float]]:
@@ -151,7 +154,7 @@ def has_long_pause(trace: RerunTrace) -> bool:
 
 
 def _idle_periods(trace: RerunTrace, delay: float) -> Iterator[tuple[float, float]]:
-    """Yield the start and end of each time that a process takes no step, if a hold of `delay` may not outlast it."""
+    """Yield the start and end of each period in which a process makes no CUDA call for about `delay` or longer."""
     for steps in grouped_by(trace.steps, lambda step: step.site.issuer):
         for start, end in pairwise([*(step.time for step in steps), trace.ended]):
             if end - start > max(delay - SHORTEST_DELAY, SHORTEST_DELAY):
@@ -163,9 +166,8 @@ def _passes_while_a_peer_idles(
 ) -> Iterator[tuple[list[int], float]]:
     """Delay the first operations that the stream issues while another process idles, until that process resumes.
 
-    While a peer sleeps, this process may issue an operation, wait for it, and issue more. The peer may have a race with
-    that early operation, which a hold on the stream's latest operation would not delay. Only the longest idle periods
-    are searched.
+    For example, rank 1 sleeps while rank 0 issues A, waits for A, and issues B. Delaying B cannot expose a race between
+    A and rank 1, so A needs a long hold too. Only the longest idle periods are searched.
     """
     times = [step.time for step in operations]
     periods = []
@@ -213,4 +215,4 @@ def _search_points(
         return None
     offset = reruns.last_failing(len(operations) - points[0], holding_from)
     alone, with_later_holds = holding(points[0] + offset), holding_from(offset)
-    return SuspectOperation(operations[points[0] + offset], list(dict.fromkeys([alone, with_later_holds])))
+    return SuspectOperation(operations[points[0] + offset], [alone, with_later_holds])

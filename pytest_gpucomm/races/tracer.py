@@ -38,12 +38,12 @@ class RaceBackend(Protocol):
     def end(self) -> None:
         """Stop reporting, and wait for the GPUs."""
 
-    def rest(self) -> None:
+    def end_search(self) -> None:
         """Undo what the reruns of a search have left behind, before another test runs."""
 
 
 class _Caller(NamedTuple):
-    """Where a thread is in Python. `TracedStep` describes the three lines."""
+    """Where a thread is in Python. The first three fields have the same meaning as in `TracedStep`."""
 
     line: str
     called_from: str

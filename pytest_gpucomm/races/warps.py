@@ -10,10 +10,14 @@ gets its own reruns if the kernel is small, or if time allows. Otherwise, neighb
 bisection finds the access that caused a failure.
 
 A large kernel has hundreds of accesses, most of which come from unrolled loops. Long holds at all of them would take
-minutes. But a hold also delays the accesses that follow it, until the warp next signals or waits. A signal or a poll
-usually differs from nearby data accesses in which warps execute it, or in how often. So the accesses are divided into
-sequences that the same warps execute equally often. The first load and the first store of each sequence always get a
-long hold. The holds at the other accesses get shorter as the kernel gets larger.
+minutes. A hold also delays the warp's later accesses, so one long hold can cover a run of data accesses. But a store to
+a flag, or a poll, needs its own long hold. Different warps usually execute such an access, or execute it a different
+number of times. So consecutive accesses form a sequence if the same warps execute them the same number of times. The
+first load and the first store of each sequence always get a hold of at least `SHORTEST_DELAY`. The holds at the other
+accesses get shorter as the kernel gets larger.
+
+A kernel may be launched from several places in the test, and only one of those launches may have a race. So each access
+is held in at least one launch from each place, as far as time allows.
 """
 
 from collections.abc import Hashable, Iterator
@@ -22,8 +26,8 @@ from math import ceil
 from typing import NamedTuple
 
 from pytest_gpucomm.races.messages import Rerun, RerunTrace, SeenAccess, StepSite, TracedStep
-from pytest_gpucomm.races.reruns import LONGEST_DELAY, SHORTEST_DELAY, Reruns
-from pytest_gpucomm.races.streams import ends_first, grouped_by
+from pytest_gpucomm.races.reruns import LONGEST_DELAY, MAX_HOLDS, SHORTEST_DELAY, Confirmation, Reruns
+from pytest_gpucomm.races.streams import ends_first, grouped_by, in_turn
 
 # Each warp is in one of four classes. From the lowest bit up, they are the first warp of the first block, the other
 # warps of the first block, the first warps of the other blocks, and the rest. `cuda/patch.cu` has the same order.
@@ -37,18 +41,32 @@ WARP_GROUPS = {
 }
 
 _SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
-_SURVEYED_LAUNCHES = 16  # of each kernel in each process
-_HELD_LAUNCHES = 3  # the most launches in which one access is held
-_SECONDS_OF_DELAY = 2.0  # for each kernel; past this, fewer launches are held, and then holds get shorter
-_SECONDS_OF_RERUNS = 1.5  # for each kernel, not counting the delays; past this, accesses share reruns
-_FEW_ATTEMPTS = 32  # If a kernel has at most this many, each gets its own rerun, however slow the test is.
-_SHORT_HOLDS = "A large kernel got holds of under 5 ms at some loads and stores, which can hide a race with the host."
-_MIDDLE_PROCESSES = "Of the processes that ran the same kernel code, only the first and the last had their warps held."
+_SURVEYED_LAUNCHES = 16  # of each kernel in each process, unless the kernel is launched from more places
+_HELD_LAUNCHES = 3  # in which one access is held, unless the kernel is launched from more places
+_FEWEST_PLACES = 2  # However large a kernel is, its launches from this many places are held.
+# The total delay for one kernel. To stay near it, the search first holds fewer launches from each place, then shortens
+# the holds, and then leaves out places.
+_SECONDS_OF_DELAY = 2.0
+# The time for one kernel's reruns, without their delays. To stay near it, attempts share reruns.
+_SECONDS_OF_RERUNS = 1.5
+# A kernel with at most this many attempts gets one rerun for each attempt, however slow the test is.
+_FEW_ATTEMPTS = 32
+_SHORT_HOLDS = (
+    "Some loads and stores of a large kernel were delayed by under 5 ms, which may be too short to expose a race with "
+    "the host."
+)
+_MIDDLE_PROCESSES = (
+    "Several processes ran the same kernel code. It was searched only in the first and the last of them."
+)
+_MANY_PLACES = (
+    "A kernel was launched from many lines of Python. Its launches from some of those lines were not searched."
+)
 
 
-class WarpSuspect(NamedTuple):
-    rerun: Rerun  # It holds one access, in one or more launches.
+class WarpRace(NamedTuple):
+    access: SeenAccess  # the last access whose hold makes the test fail, in the last launch where it does
     warps: str  # a description of the held warps, from WARP_GROUPS
+    confirmation: Confirmation
 
 
 class _Attempt(NamedTuple):
@@ -63,13 +81,12 @@ class _Attempt(NamedTuple):
 
 
 def launches_to_survey(trace: RerunTrace) -> list[TracedStep]:
-    """Choose launches of each kernel that may communicate, from as many lines of Python as possible."""
+    """Choose launches of each kernel that may communicate, including one from each place in the code."""
     launches = [step for step in trace.steps if _may_communicate(step) and not step.captured]
     chosen = []
     for of_kernel in grouped_by(launches, lambda step: (step.site.issuer, step.site.name)):
-        lines = [ends_first(steps) for steps in grouped_by(of_kernel, lambda step: step.site.line)]
-        in_turn = [steps[turn] for turn in range(_SURVEYED_LAUNCHES) for steps in lines if turn < len(steps)]
-        chosen += in_turn[:_SURVEYED_LAUNCHES]
+        places = grouped_by(of_kernel, lambda step: step.place)
+        chosen += in_turn(places)[: max(_SURVEYED_LAUNCHES, len(places))]
     return chosen
 
 
@@ -78,23 +95,27 @@ def kernels_only_in_graphs(trace: RerunTrace, launches: list[TracedStep]) -> set
     return {step.site.name for step in trace.steps if _may_communicate(step)} - {step.site.name for step in launches}
 
 
-def find_suspects(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -> Iterator[WarpSuspect]:
+def find_races(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -> Iterator[WarpRace]:
     """Yield, for each kernel, the last access whose hold makes the test fail, if the kernel has such an access."""
     order = {step.site: index for index, step in enumerate(survey.steps)}
+    places: dict[StepSite, Hashable] = {step.site: step.place for step in survey.steps}
     accesses = sorted(survey.accesses, key=lambda access: order.get(access.launch, 0))
     for of_kernel in grouped_by(accesses, lambda access: access.launch.name):
         chosen = _of_distinct_processes(of_kernel)
-        attempts = _with_delays(_attempts(chosen), _starts_of_sequences(chosen), reruns.seconds)
-        guilty: _Attempt | None = None
+        attempts = _with_delays(_attempts(chosen, places), _starts_of_sequences(chosen), reruns.seconds)
+        race: WarpRace | None = None
         for batch in _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds)):
-            if later := [attempt for attempt in batch if not guilty or attempt.offset > guilty.offset]:
-                guilty = _search_batch(later, patched, reruns) or guilty
-        if guilty:
-            yield WarpSuspect(_rerun([guilty], patched), WARP_GROUPS[guilty.group])
+            if later := [attempt for attempt in batch if not race or attempt.offset > race.access.offset]:
+                holds = sorted(_holds(later), key=lambda access: (access.offset, order.get(access.launch, 0)))
+                race = _search_holds(holds, WARP_GROUPS[later[0].group], patched, reruns) or race
+        if race:
+            yield race
             continue
         if len(chosen) < len(of_kernel):
             reruns.note_gap(_MIDDLE_PROCESSES)
-        if any(access.delay < SHORTEST_DELAY / 2 for attempt in attempts for access in attempt.holds):
+        if _coverage(_holds(attempts), places) != _coverage(chosen, places):
+            reruns.note_gap(_MANY_PLACES)
+        if any(access.delay < SHORTEST_DELAY / 2 for access in _holds(attempts)):
             reruns.note_gap(_SHORT_HOLDS)
 
 
@@ -102,25 +123,41 @@ def _may_communicate(step: TracedStep) -> bool:
     return step.is_kernel and not step.opaque
 
 
-def _attempts(accesses: list[SeenAccess]) -> list[_Attempt]:
+def _coverage(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> set[Hashable]:
+    return {(places.get(access.launch), access.offset) for access in accesses}
+
+
+def _attempts(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> list[_Attempt]:
     """List the combinations of access and warp group to try in one kernel, starting with its last instructions."""
-    attempts = []
+    combinations = []
     for launches in grouped_by(accesses, lambda access: (access.launch.issuer, access.offset, access.warps)):
         executing = launches[0].warps
+        by_place = ends_first(grouped_by(launches, lambda access: places.get(access.launch)))
         # Two groups need only one attempt if they differ only in warps that never execute this access.
-        for warps, group in {group & executing: group for group in reversed(WARP_GROUPS)}.items():
-            if warps:
-                attempts.append(_Attempt(group, [access._replace(warps=warps) for access in ends_first(launches)]))
-    affordable = max(1, min(int(_SECONDS_OF_DELAY / SHORTEST_DELAY / len(attempts)), _HELD_LAUNCHES))
-    attempts.sort(key=lambda attempt: (-attempt.offset, list(WARP_GROUPS).index(attempt.group)))
-    return [_Attempt(group, holds[:affordable]) for group, holds in attempts]
+        groups = {group & executing: group for group in reversed(WARP_GROUPS)}
+        combinations += [(group, warps, by_place) for warps, group in groups.items() if warps]
+    seconds = _SECONDS_OF_DELAY / len(combinations)  # for each attempt
+    most_launches = min(int(seconds / SHORTEST_DELAY), _HELD_LAUNCHES)
+    most_places = min(max(int(seconds / _SHORTEST_HOLD), _FEWEST_PLACES), MAX_HOLDS)
+    attempts = []
+    for group, warps, by_place in combinations:
+        held = in_turn(by_place)[: max(most_launches, min(len(by_place), most_places))]
+        attempts.append(_Attempt(group, [access._replace(warps=warps) for access in held]))
+    return sorted(attempts, key=lambda attempt: (-attempt.offset, list(WARP_GROUPS).index(attempt.group)))
 
 
 def _of_distinct_processes(accesses: list[SeenAccess]) -> list[SeenAccess]:
     """Of the processes that execute the same instructions, keep only the first and the last."""
-    processes = sorted(grouped_by(accesses, lambda access: access.launch.issuer), key=lambda own: own[0].launch)
-    alike = grouped_by(processes, lambda own: frozenset(access.offset for access in own))
-    return [access for same in alike for own in same[:: max(len(same) - 1, 1)] for access in own]
+
+    def start_order(own: list[SeenAccess]) -> tuple[int, int, str]:
+        rank, name = own[0].launch.issuer
+        return rank, len(name), name  # The length puts "child 10" after "child 9".
+
+    processes = sorted(grouped_by(accesses, lambda access: access.launch.issuer), key=start_order)
+    kept = []
+    for first, *others in grouped_by(processes, lambda own: frozenset(access.offset for access in own)):
+        kept += first + (others[-1] if others else [])
+    return kept
 
 
 def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]]:
@@ -135,8 +172,7 @@ def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]
 
 def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], test_seconds: float) -> list[_Attempt]:
     """Set the length of each hold. Ideally, a hold outlasts the rest of the test."""
-    affordable = _SECONDS_OF_DELAY / sum(len(attempt.holds) for attempt in attempts)
-    delay = min(affordable, SHORTEST_DELAY + test_seconds, _LONGEST_HOLD)
+    delay = min(_SECONDS_OF_DELAY / len(_holds(attempts)), SHORTEST_DELAY + test_seconds, _LONGEST_HOLD)
 
     def with_delay(access: SeenAccess) -> SeenAccess:
         shortest = SHORTEST_DELAY if (access.launch, access.offset) in starts else _SHORTEST_HOLD
@@ -149,8 +185,8 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
     """Divide the attempts into batches, one for each rerun.
 
     A batch must not hold both the producer and the consumer. So a batch is limited to one process, and to either loads
-    or stores. A producer and a consumer are usually different warps, so the attempts of a batch must also agree in
-    their warp group, and in the classes of warps that are held.
+    or stores. A producer and a consumer are usually different warps, so all the attempts of a batch also use the
+    same entry of `WARP_GROUPS`, and hold the same classes of warps.
     """
 
     def signature(attempt: _Attempt) -> Hashable:
@@ -163,7 +199,7 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
         batches.append([])
         total_delay = 0.0
         for attempt in alike:
-            total_delay += (delay := _total_delay([attempt]))
+            total_delay += (delay := _total_delay(attempt.holds))
             if len(batches[-1]) == size or total_delay > LONGEST_DELAY:
                 batches.append([])
                 total_delay = delay
@@ -171,28 +207,29 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
     return sorted(batches, key=lambda batch: -batch[0].offset)
 
 
-def _search_batch(batch: list[_Attempt], patched: frozenset[str], reruns: Reruns) -> _Attempt | None:
-    """If holding the batch makes the test fail, return the failing attempt that has the highest offset."""
-    if not reruns.fails(_rerun(batch, patched)):
+def _search_holds(holds: list[SeenAccess], warps: str, patched: frozenset[str], reruns: Reruns) -> WarpRace | None:
+    """Rerun the test with all these holds. If the test fails, find the last hold that makes it fail, and confirm it."""
+
+    def holding(start: int, end: int | None = None) -> Rerun:
+        # The failure may need the total delay of all the holds. So when holds are removed, the others are lengthened.
+        factor = _total_delay(holds) / _total_delay(holds[start:end])
+        held = tuple(access._replace(delay=access.delay * factor) for access in holds[start:end])
+        return Rerun(delay=round(max(access.delay for access in held), 3), patched=patched, held_warps=held)
+
+    if not reruns.fails(holding(0)):
         return None
-    # The failure may need the batch's total delay. So when the bisection removes holds, the other holds are lengthened.
-    in_order, total_delay = batch[::-1], _total_delay(batch)
-    index = reruns.last_failing(len(batch), lambda start: _rerun(_stretched(in_order[start:], total_delay), patched))
-    return _stretched([in_order[index]], total_delay)[0]
+    index = reruns.last_failing(len(holds), holding)
+    alone, with_later_holds = holding(index, index + 1), holding(index)
+    confirmation = reruns.confirm([alone, with_later_holds])
+    return WarpRace(holds[index], warps, confirmation) if confirmation else None
 
 
-def _stretched(attempts: list[_Attempt], total_delay: float) -> list[_Attempt]:
-    factor = total_delay / _total_delay(attempts)
-    return [_Attempt(group, [each._replace(delay=each.delay * factor) for each in holds]) for group, holds in attempts]
+def _holds(attempts: list[_Attempt]) -> list[SeenAccess]:
+    return [access for attempt in attempts for access in attempt.holds]
 
 
-def _rerun(attempts: list[_Attempt], patched: frozenset[str]) -> Rerun:
-    holds = tuple(access for attempt in attempts for access in attempt.holds)
-    return Rerun(delay=round(max(access.delay for access in holds), 3), patched=patched, held_warps=holds)
-
-
-def _total_delay(attempts: list[_Attempt]) -> float:
-    return sum(access.delay for attempt in attempts for access in attempt.holds)
+def _total_delay(holds: list[SeenAccess]) -> float:
+    return sum(access.delay for access in holds)
 
 
 def _is_load(access: SeenAccess) -> bool:

@@ -69,7 +69,7 @@ with running(
 print(plan["has_holds"], np.flatnonzero(plan["slots"]["key"]), plan["slots"][3].tolist())
 
 print("- the next test")
-backend.rest()
+backend.end_search()
 
 with running("a module whose loading was not seen") as trace:
     launch_twice()
@@ -83,7 +83,7 @@ with running("a context that is reset", patched=frozenset(["send"]), surveyed=fr
 with running("the new context", patched=frozenset(["send"]), surveyed=frozenset([first])):
     new_plan, _ = launch_twice()
 print("the plan has moved:", new_plan.base.ctypes.data != old_plan.base.ctypes.data)
-backend.rest()
+backend.end_search()
 
 
 def start_children():

@@ -5,64 +5,86 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the search needs Linux")
+
 RANK = """
-import multiprocessing, os, subprocess, sys, tempfile
+import multiprocessing, os, pathlib, sys, unittest.mock
+from subprocess import run
 from pytest_gpucomm.races.children import tracer_with_children
 from pytest_gpucomm.races.messages import Rerun
 
-def from_the_fork_server():
-    child = multiprocessing.get_context("forkserver").Process(target=int)
+python = sys.executable
+
+def start(method):
+    child = multiprocessing.get_context(method).Process(target=int)
     child.start()
     child.join()
 
-def isolated():
-    subprocess.run([sys.executable, "-u", "-I", "-c", ""])
+def script():
+    pathlib.Path("launcher").write_text(f"#!{python}\\n")
+    os.chmod("launcher", 0o755)
+    return "./launcher"
 
-def without_the_environment():
-    subprocess.run([sys.executable, "-c", ""], env={})
+def path_without_the_package():
+    pathlib.Path("other/pytest_gpucomm").mkdir(parents=True)
+    pathlib.Path("other/pytest_gpucomm/__init__.py").write_text("raise ImportError")
+    return os.environ["PYTHONPATH"] + os.pathsep + "other"
 
-def through_a_shell():
-    subprocess.run(f"{sys.executable} -c pass", shell=True, env={})
-
-def another_python():
-    os.mkdir(folder := os.path.join(tempfile.mkdtemp(dir=sys.argv[1]), "pytest_gpucomm"))
-    with open(os.path.join(folder, "__init__.py"), "w") as file:  # This package hides the real one.
-        file.write("raise ImportError")
-    path = os.environ.get("PYTHONPATH", "") + os.pathsep + os.path.dirname(folder)
-    subprocess.run([sys.executable, "-c", ""], env=os.environ | {"PYTHONPATH": path})
-
-def after_a_new_path():
-    os.environ["PYTHONPATH"] = "src"
-
-def with_a_broken_backend():
+def fork_with_a_broken_backend():
     if not os.fork():
-        if tracer:
-            tracer.note_problem("no driver")
+        tracer.note_problem("no driver")
         os._exit(0)
     os.wait()
 
-def not_python():
-    subprocess.run(["true"], env={})
-
-hidden = from_the_fork_server, isolated, without_the_environment, through_a_shell, another_python, after_a_new_path
-for start in *hidden, with_a_broken_backend, not_python:
-    tracer = None
-    start()  # the test's first run
-    with tracer_with_children(Rerun(), 0, "") as tracer:
-        start()
-    assert not tracer.trace.problem
-    print(start.__name__, *tracer.trace.gaps)
+with tracer_with_children(Rerun(), 0, "") as tracer:
+    exec(sys.argv[1])
+assert not tracer.trace.problem
+print(*tracer.trace.gaps, end="")
 """
+NO_VARIABLES = ", because it did not inherit PYTHONPATH and GPUCOMM_RERUN_FOLDER."
+ISOLATED = ", because its Python was started with -I, -E or -S."
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the search needs Linux")
-def test_children_that_cannot_be_traced_are_reported(tmp_path):
-    no_path = "A child process was not searched, because it lacks or ignores the rank's PYTHONPATH."
-    assert subprocess.check_output([sys.executable, "-c", RANK, tmp_path], text=True).splitlines() == [
-        'from_the_fork_server A child process was not searched. Use the start method "spawn", not "forkserver".',
-        *(f"{start} {no_path}" for start in ("isolated", "without_the_environment", "through_a_shell")),
-        "another_python A child process was not searched, because its Python cannot import pytest_gpucomm.",
-        "after_a_new_path The test replaced PYTHONPATH, so no child that it started afterwards was searched.",
-        "with_a_broken_backend A child process was not searched: no driver",
-        "not_python",
-    ]
+def gaps(folder, code):
+    return subprocess.check_output([sys.executable, "-c", RANK, code], text=True, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("start('forkserver')", ', because its start method is "forkserver" and not "spawn".'),
+        ("run([python, '-u', '-I', '-c', ''])", ISOLATED),
+        ("run([python, '-X', 'faulthandler', '-uE', '-c', ''])", ISOLATED),
+        ("run([python, '-c', ''], env={})", NO_VARIABLES),
+        ("run(f'{python} -c pass', shell=True, env={})", NO_VARIABLES),
+        ("run(f'PYTHONPATH=. {python} -c pass', shell=True)", NO_VARIABLES),
+        ("os.system(f'PYTHONPATH=. {python} -c pass')", NO_VARIABLES),
+        ("run(['env', 'PYTHONPATH=.', python, '-c', ''])", NO_VARIABLES),
+        ("run([script()], env=os.environ | {'PYTHONPATH': pathlib.Path('.')})", NO_VARIABLES),
+        ("run([python, '-c', ''], env={'PYTHONPATH': os.environ['PYTHONPATH']})", NO_VARIABLES),
+        ("os.environ['PYTHONPATH'] = 'src'; start('spawn')", NO_VARIABLES),
+        ("del os.environ['PYTHONPATH']; start('spawn')", NO_VARIABLES),
+        (
+            "run([python, '-c', ''], env=os.environ | {'PYTHONPATH': path_without_the_package()})",
+            ", because its Python cannot import pytest_gpucomm.",
+        ),
+        ("fork_with_a_broken_backend()", ": no driver"),
+    ],
+)
+def test_a_child_that_cannot_be_traced_is_reported(tmp_path, code, reason):
+    assert gaps(tmp_path, code) == f"A child process was not searched{reason}"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "run(['true'], env={})",
+        "start('spawn')",
+        "run([script()])",
+        "run(f'PYTHONPATH=.:$PYTHONPATH {python} -c pass', shell=True)",
+        "run([python, '-Werror::SyntaxWarning', '-c', '', '-I'])",
+        "with unittest.mock.patch.dict(os.environ, PYTHONPATH='src'): pass",
+    ],
+)
+def test_no_other_child_is_reported_as_lacking_the_environment(tmp_path, code):
+    assert "because" not in gaps(tmp_path, code)

@@ -78,14 +78,14 @@ def test_the_report_and_junit_say_what_was_searched(searched):
     assert searches["test_left_out"] is searches["test_fails_anyway"] is None
     assert searches["TestState::test_each_run_has_a_new_instance"]["status"] == "searched"
     assert searches["test_needs_new_processes"]["status"] == "searched"
-    assert "passes only with the payloads' data of its first run" in searches["test_keeps_its_first_data"]["reason"]
+    assert "caches the data of gpu_payloads" in searches["test_keeps_its_first_data"]["reason"]
     assert searches["test_skips_in_a_rerun"]["reason"] == "the test skipped itself in a rerun"
     assert 'name="gpucomm.races" value="1 race in' in (searched.folder / "junit.xml").read_text()
 
 
 def test_the_summary_names_the_tests_that_were_not_searched_and_counts_those_with_no_gpu_work(searched):
     assert "test_cases.py::test_not_repeatable could not be searched for races" in searched.output
-    assert "Found 1 race in 5 tests: searched" in searched.output
+    assert "Searched 5 tests and found 1 race." in searched.output
     assert "2 tests issued no GPU work to search for races." in searched.output
 
 
@@ -99,3 +99,44 @@ def test_without_a_gpu_the_tests_run_and_the_run_is_unverified(tmp_path):
     run = shell(tmp_path, f"pytest --gpucomm-races {REPORT}")
     assert (run.status, run.report()["verdict"], run.outcomes) == (1, "unverified", {"test_it": "passed"})
     assert "the search for races needs a GPU" in run.output
+
+
+def test_a_strict_xfail_mark_accepts_a_race_and_rejects_its_fix(tmp_path):
+    (tmp_path / "test_cases.py").write_text(f"{CASES.read_text()}\npytestmark = pytest.mark.xfail(strict=True)")
+    run = shell(tmp_path, "pytest -k 'test_racy or test_fixed' --gpucomm-sim=single --gpucomm-races -rxf")
+    assert "XFAIL test_cases.py::test_racy" in run.output and "FAILED test_cases.py::test_fixed" in run.output
+
+
+INTERRUPTER = """
+from pytest_gpucomm.plugin.controller.races import _PooledRanks
+
+def interrupt(self, activity):
+    if activity == "stream 4 of 4":
+        raise KeyboardInterrupt
+
+_PooledRanks._set_activity = interrupt
+"""
+WITH_MORE_STREAMS = """
+def test_it(exchange, gpu_device, gpu_payloads):
+    exchange(waits={waits})
+    gpu_payloads.get().fill(gpu_device.alloc(8), stream=gpu_device.stream())
+"""
+
+
+def interrupted_at_the_last_stream(folder, waits):
+    (folder / "test_cases.py").write_text(CASES.read_text() + WITH_MORE_STREAMS.format(waits=waits))
+    (folder / "conftest.py").write_text(INTERRUPTER)
+    run = shell(folder, f"pytest test_cases.py::test_it --gpucomm-sim=single --gpucomm-races {REPORT}")
+    assert run.status == 2
+    return run.results["test_it"]
+
+
+def test_an_interrupted_search_keeps_the_race_that_it_has_found(tmp_path):
+    result = interrupted_at_the_last_stream(tmp_path, waits=False)
+    assert result["outcome"] == "failed" and result["message"].startswith("Race:")
+    assert result["races"]["gaps"] == ["The search ended early: the run was interrupted"]
+
+
+def test_an_interrupted_search_does_not_count_as_clean(tmp_path):
+    search = interrupted_at_the_last_stream(tmp_path, waits=True)["races"]
+    assert (search["status"], search["reason"]) == ("not_searched", "the run was interrupted")

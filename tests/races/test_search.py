@@ -5,10 +5,12 @@ import random
 
 import pytest
 
-from pytest_gpucomm.race_record import describe_race
+from pytest_gpucomm.race_record import RaceSearch, describe_race
 from pytest_gpucomm.races.messages import RerunTrace, SeenAccess, StepSite, TracedStep
 from pytest_gpucomm.races.reruns import MAX_HOLDS, RerunResult
 from pytest_gpucomm.races.search import search_for_races
+
+VARYING_OPERATIONS = "Some operations were not delayed, because the test issues different operations in each run."
 
 
 class Model:
@@ -29,15 +31,15 @@ class Model:
         steps = [step for step in self.steps if step.role != "line" or rerun.traces_lines]
         accesses = [access for access in self.accesses if access.launch in rerun.surveyed]
         failure = self.fails(rerun) or ""
-        return RerunResult(
-            "wrong" if failure is True else failure, RerunTrace(steps, accesses, steps[-1].time), self.seconds
-        )
+        trace = RerunTrace(steps=steps, accesses=accesses, ended=steps[-1].time)
+        return RerunResult("wrong" if failure is True else failure, trace, self.seconds)
 
     def replace(self):
         self.replaced += 1
 
     def search(self):
-        return search_for_races(self, self.seconds, lambda text: None)
+        search_for_races(self, self.seconds, lambda text: None, record := RaceSearch(status="searched"))
+        return record
 
     def plant(self, delayed, overtaker):
         """Fail if `delayed` is behind a hold that no wait has outlasted, unless the host pauses in time."""
@@ -250,7 +252,7 @@ def test_a_test_whose_operations_change_between_runs_has_a_gap():
 
     model = small_test(drop_a_step)
     model.steps += [step._replace(role="wait") for step in model.steps[-1:] * 9]
-    assert model.search().gaps == ["Some delays were not placed, because the test's operations differ between runs."]
+    assert model.search().gaps == [VARYING_OPERATIONS]
 
 
 def test_two_races_with_no_known_overtaker_are_two_findings():
@@ -327,7 +329,7 @@ def delay_before(rerun, first, last):
 def test_a_large_kernel_is_held_at_every_access_but_for_long_only_where_a_sequence_starts():
     model = large_kernel(lambda rerun: False)
     (gap,) = model.search().gaps
-    assert "holds of under 5 ms" in gap
+    assert "delayed by under 5 ms" in gap
     held = [access for rerun in model.reruns for access in rerun.held_warps]
     assert len(held) == len(set(held)) == 2 * 500 * 6
     assert {access.offset // 16 for access in held if access.delay > 0.001} == {0, 1, 301, 302, 303}
@@ -392,7 +394,7 @@ def test_a_kernel_of_medium_size_gets_holds_of_nearly_the_full_length():
 
 def test_ranks_whose_warps_are_not_held_are_a_gap():
     (gap,) = large_kernel(lambda rerun: False, size=4, ranks=3).search().gaps
-    assert "only the first and the last" in gap
+    assert "only in the first and the last" in gap
 
 
 def test_a_launch_that_a_rerun_does_not_reach_is_a_gap():
@@ -401,7 +403,7 @@ def test_a_launch_that_a_rerun_does_not_reach_is_a_gap():
             del model.steps[1:]
 
     model = kernel_test(drop_the_launches, 0.005)
-    assert model.search().gaps == ["Some delays were not placed, because the test's operations differ between runs."]
+    assert model.search().gaps == [VARYING_OPERATIONS]
 
 
 def test_no_deadline_ends_a_rerun_that_is_only_slow():
@@ -414,7 +416,71 @@ def test_no_deadline_ends_a_rerun_that_is_only_slow():
     assert large_kernel(lambda rerun: False, seconds=0.06, kind=Timed).search().status == "searched"
 
 
-def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race():
-    search = kernel_test(lambda rerun: bool(rerun.patched), 0.005).search()
+@pytest.mark.parametrize("survey_fails", [True, False])
+def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race(survey_fails):
+    search = kernel_test(lambda rerun: bool(rerun.patched) and (survey_fails or not rerun.surveyed), 0.005).search()
     assert (search.status, search.found, search.kernels) == ("searched", [], 0)
     assert search.gaps == ["Kernels were not searched, since instrumenting them fails: wrong"]
+
+
+def launched_from(places, size, racy=None, through_a_helper=False):
+    """One kernel is launched from several lines. In the launch numbered `racy`, the second store has a race."""
+
+    def fails(rerun):
+        return any(access[:4] == (racy_launch, 16, "store", 0b1010) for access in rerun.held_warps)
+
+    model = Model(fails)
+    for line in range(places):
+        launch = model.add("helper.py:1" if through_a_helper else f"t.py:{line}", name="send", opaque=False)
+        if through_a_helper:
+            model.steps[-1] = model.steps[-1]._replace(called_from=f"t.py:{line}")
+        model.accesses += [SeenAccess(launch, 16 * n, "store", 0b1111, f"k.cu:{n}") for n in range(size)]
+    racy_launch = None if racy is None else model.steps[racy].site
+    return model
+
+
+@pytest.mark.parametrize(("places", "size"), [(4, 2), (20, 2), (4, 50), (2, 500)])
+@pytest.mark.parametrize("through_a_helper", [False, True])
+def test_the_one_launch_that_has_a_race_is_held_and_named(places, size, through_a_helper):
+    for racy in range(places):
+        (race,) = launched_from(places, size, racy, through_a_helper).search().found
+        assert (race.delayed.called_from or race.delayed.line, race.access.line) == (f"t.py:{racy}", "k.cu:1")
+
+
+def test_lines_whose_launches_are_not_held_are_a_gap():
+    assert not launched_from(20, size=2).search().gaps
+    assert "from some of those lines were not searched" in launched_from(3, size=500).search().gaps[0]
+
+
+def failing_once_by_chance(model, has_delay):
+    races, count = model.fails, itertools.count()
+    model.fails = lambda rerun: races(rerun) or bool(has_delay(rerun) and next(count) == 0)
+    return model
+
+
+def test_a_failure_by_chance_does_not_end_the_search_of_a_kernel():
+    model = failing_once_by_chance(launched_from(1, size=5, racy=0), lambda rerun: rerun.held_warps)
+    assert [race.access.line for race in model.search().found] == ["k.cu:1"]
+
+
+def test_a_failure_by_chance_does_not_end_the_search_of_a_stream():
+    model = Model(lambda rerun: model.steps[0].site in rerun.held)
+    for line in range(100):
+        model.add(f"t.py:{line}")
+        model.add(f"t.py:{line}", "", "wait", name="host wait")
+    search = failing_once_by_chance(model, lambda rerun: rerun.held).search()
+    assert [race.delayed.line for race in search.found] == ["t.py:0"]
+
+
+def test_a_race_that_needs_two_accesses_to_be_held_is_confirmed():
+    model = kernel_test(lambda rerun: {160, 240} <= {access.offset for access in rerun.held_warps}, 2.0)
+    assert [race.access.line for race in model.search().found] == ["k.cu:10"]
+
+
+def test_the_first_and_the_last_of_many_children_have_their_warps_held():
+    model = large_kernel(lambda rerun: False, size=1, ranks=10)
+    sites = [step.site._replace(rank=0, process=f"child {step.site.rank + 2}") for step in model.steps]
+    model.steps = [step._replace(site=site) for step, site in zip(model.steps, sites, strict=True)]
+    model.accesses = [access._replace(launch=site) for access, site in zip(model.accesses, sites, strict=True)]
+    model.search()
+    assert {access.launch.process for rerun in model.reruns for access in rerun.held_warps} == {"child 2", "child 11"}

@@ -53,9 +53,10 @@ def prepare_search(plan: Plan) -> None:
         elif job:
             plan.job, plan.skip = None, reason
     elif job and job.may_die:
-        plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason="a rank may die in the test")
+        plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason="the test allows a rank to die")
     elif job and settings(config).inline and job.size == 1:
-        plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason="the test ran in pytest itself")
+        reason = "the test ran in pytest's own process, and the search needs a rank"
+        plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason=reason)
     elif job:
         job.env = {**job.env, SEARCHED_RANK: "simulated" if settings(config).sim else "cuda"}
 
@@ -65,19 +66,25 @@ def search_test(runner: Runner, plan: Plan, job: Job, execution: Execution) -> N
     if SEARCHED_RANK not in job.env:
         execution.races = plan.item.stash.get(_WITHOUT_SEARCH, None)
         return
-    if not all(report.passed for report in execution.reports):  # Its failure or its skip is reported as usual.
+    if not all(map(_has_passed, execution.reports)):  # Its failure or its skip is reported as usual.
         _mention_earlier_reruns(plan.item, execution)
         return
     ranks = _PooledRanks(runner, plan, job)
-    execution.races = ranks.search(sum(report.duration for report in execution.reports))
+    search = execution.races = RaceSearch(status="searched")
+    try:
+        ranks.search(sum(report.duration for report in execution.reports), search)
+    except (KeyboardInterrupt, pytest.exit.Exception):
+        search.end_early("the run was interrupted")
+        raise
+    finally:
+        if found := search.found:
+            _fail(plan.item, execution, found, ranks.tracebacks.get(found[0].failure, ""))
+        elif ranks.damaged:  # No race explains this damage, so it may be a hardware fault.
+            execution.reports, execution.races = ranks.damaged.reports, None
+            execution.evidence.add(ranks.damaged.evidence)
+            execution.evidence.note("the search for races found the damage in a rerun, but no race that explains it")
     runner.end_reruns(plan.item, job, any_failed=bool(ranks.tracebacks))
     plan.item.config.stash[_RERUN_FILES] = {*plan.item.config.stash.get(_RERUN_FILES, ()), plan.item.path}
-    if found := execution.races.found:
-        _fail(plan.item, execution, found, ranks.tracebacks.get(found[0].failure, ""))
-    elif ranks.damaged:  # No race explains this damage, so it may be a hardware fault.
-        execution.reports, execution.races = ranks.damaged.reports, None
-        execution.evidence.add(ranks.damaged.evidence)
-        execution.evidence.note("the damage was found in a rerun of the search for races, but no delay reproduces it")
 
 
 class _PooledRanks:
@@ -91,7 +98,7 @@ class _PooledRanks:
         self._activity = "tracing the test"
         self._started = self._shown = time.monotonic()
 
-    def search(self, first_run_seconds: float) -> RaceSearch:
+    def search(self, first_run_seconds: float, record: RaceSearch) -> None:
         if self._job.fresh:
             # The test asks for fresh processes, but reused ones are faster and have their kernels loaded already. So
             # reuse the processes if the test passes twice in them.
@@ -99,13 +106,12 @@ class _PooledRanks:
             if not all(self._passes(repetition) for repetition in (1, 2)):
                 self.replace()
                 self._job = replace(self._job, fresh=True)
-        search = search_for_races(self, first_run_seconds, self._set_activity)
-        if self.damaged and search.status == "not_searched" and self._needs_the_first_data():
-            self.damaged, search.reason = None, "the test passes only with the payloads' data of its first run"
-        return search
+        search_for_races(self, first_run_seconds, self._set_activity, record)
+        if self.damaged and record.status == "not_searched" and self._needs_the_first_data():
+            self.damaged, record.reason = None, "the test caches the data of gpu_payloads, which changes in each rerun"
 
     def _needs_the_first_data(self) -> bool:
-        """Return whether the test fails only because a rerun has new payloads, as it would if it cached their bytes."""
+        """Return whether the test passes with the payloads of its first run, and fails with new payloads."""
         self.replace()
         return all(self._passes(0) and not self._passes(repetition) for repetition in (1, 2, 3))
 
@@ -114,7 +120,7 @@ class _PooledRanks:
         self._count += 1
         job = replace(self._job, rerun=Rerun(), repetition=repetition)
         with suppress(Unavailable):
-            return all(report.passed for report in self._runner.rerun(self._item, job, job.timeout)[0].reports)
+            return all(map(_has_passed, self._runner.rerun(self._item, job, job.timeout)[0].reports))
         return False
 
     def run(self, rerun: Rerun, timeout: float) -> RerunResult:
@@ -122,7 +128,7 @@ class _PooledRanks:
         self._show_progress()
         job = replace(self._job, rerun=rerun, repetition=self._count)
         execution, trace, seconds = self._runner.rerun(self._item, job, round(timeout, 1))
-        if not (unpassed := next((report for report in execution.reports if not report.passed), None)):
+        if not (unpassed := next((report for report in execution.reports if not _has_passed(report)), None)):
             return RerunResult("", trace, seconds)
         if unpassed.skipped and not (hasattr(unpassed, "wasxfail") and self._item.get_closest_marker("xfail")):
             raise Unsearchable("the test skipped itself in a rerun")
@@ -146,6 +152,11 @@ class _PooledRanks:
             write_progress(self._item.config, f"races: {self._item.nodeid}: {self._activity}, after {done}")
 
 
+def _has_passed(report: pytest.TestReport) -> bool:
+    """A test with a strict `xfail` mark must be searched too, because its race may be the failure that it expects."""
+    return report.passed or "[XPASS(strict)]" in report.longreprtext.partition("\n")[0]
+
+
 def _why_unavailable(config: pytest.Config) -> str:
     if settings(config).sim:
         return ""
@@ -153,13 +164,12 @@ def _why_unavailable(config: pytest.Config) -> str:
     if machine.system == WINDOWS:
         return "the search for races needs Linux, found Windows"
     if not machine.gpus:
-        return f"the search for races needs a GPU: {machine.problem or 'found none'}"
+        return "the search for races needs a GPU, found none"
     if not sanitizer_library():
         install = install_command('"pytest-gpucomm[races-cu{major}]"', machine)
         return f"the search for races needs the Compute Sanitizer API, found none: {install}"
-    if machine.problem or settings(config).launcher:  # Under a launcher, this host may have no GPU.
-        return machine.problem or ""
-    problem = _backend_problem()
+    # Under a launcher, this host may have no GPU, so the backend cannot be checked here.
+    problem = machine.problem or ("" if settings(config).launcher else _backend_problem())
     return problem and f"the search for races does not work on this machine: {problem}"
 
 

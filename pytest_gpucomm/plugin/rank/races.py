@@ -71,7 +71,7 @@ class SearchedRank:
         if self._is_searching:
             self._is_searching = False
             gc.unfreeze()
-            backend.rest()
+            backend.end_search()
 
 
 def _new_backend(*, simulated: bool) -> RaceBackend:

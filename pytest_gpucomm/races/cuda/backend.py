@@ -89,16 +89,18 @@ class CudaBackend:
             for context in self._live_contexts():
                 context.synchronize()
                 if tracer and tracer.rerun.held and context.ran_out_of_captured_holds():
-                    tracer.note_gap("Only the first launches of a graph had delays between their nodes.")
+                    tracer.note_gap(
+                        "A graph was launched many times. Its nodes were delayed only in the first launches."
+                    )
                 context.allow_captured_holds(0)
             if tracer:
                 tracer.note_survey(self._patches.surveyed_accesses(tracer.rerun, tracer.process))
                 for gap in self._patches.gaps:
                     tracer.note_gap(gap)
 
-    def rest(self) -> None:
+    def end_search(self) -> None:
         with self._own_calls():
-            self._patches.rest()
+            self._patches.end_search()
         self._follow_modules(False)
 
     def _live_contexts(self) -> list[SearchedContext]:

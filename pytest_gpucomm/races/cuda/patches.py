@@ -15,9 +15,10 @@ from cuda.bindings import driver as cu
 
 from pytest_gpucomm.device.cuda_calls import checked
 from pytest_gpucomm.errors import Unavailable
+from pytest_gpucomm.race_record import AccessKind
 from pytest_gpucomm.races.cuda.contexts import SearchedContext, compiled, current
 from pytest_gpucomm.races.cuda.sanitizer import LaunchData, ResourceModuleData, Sanitizer
-from pytest_gpucomm.races.messages import AccessKind, Rerun, SeenAccess, StepSite
+from pytest_gpucomm.races.messages import Rerun, SeenAccess, StepSite
 from pytest_gpucomm.races.symbols import readable_name
 from pytest_gpucomm.units import MiB
 
@@ -76,7 +77,7 @@ class KernelPatches:
         for module in list(self._modules):
             self._patch_if_wanted(module)
 
-    def rest(self) -> None:
+    def end_search(self) -> None:
         """Undo all patches. Also forget the modules, because no callback will report their unloading from now on."""
         self._wanted = frozenset()
         self._unpatch()
@@ -106,7 +107,7 @@ class KernelPatches:
     def on_launch(self, launch: LaunchData, site: StepSite | None) -> None:
         self._modules.setdefault(launch.module, (launch.context, set()))[1].add(launch.functionName.decode())
         if site in self._plan_numbers and site and launch.module in self._patched:
-            plan = self._plans[launch.context][0] + self._plan_numbers[site] * PLAN.itemsize
+            plan = self._plan_address(launch.context, site)
             start = ctypes.c_uint64(self._sanitizer.start_address(launch))
             self._launched[site] = self._contexts[launch.context], self._cubins.get(launch.module), start
             self._sanitizer.write_before(launch, plan, start)
@@ -127,8 +128,7 @@ class KernelPatches:
                 continue
             plan = np.empty(1, PLAN)
             with current(context.handle):
-                address = self._plans[context.handle][0] + self._plan_numbers[site] * PLAN.itemsize
-                checked(cu.cuMemcpyDtoH, plan.ctypes.data, address, plan.nbytes)
+                checked(cu.cuMemcpyDtoH, plan.ctypes.data, self._plan_address(context.handle, site), plan.nbytes)
             slots = plan["slots"][plan["slots"]["key"] != 0]
             if len(slots) == SLOTS:
                 self._note_gap(site.name, f"only {SLOTS:,} of its loads and stores were listed")
@@ -137,6 +137,9 @@ class KernelPatches:
                 kind, line = _KINDS.get(flags, "load"), _line(cubin, site, offset)
                 accesses.append(SeenAccess(site, offset, kind, warps, line, executions))
         return accesses
+
+    def _plan_address(self, context: int, launch: StepSite) -> int:
+        return self._plans[context][0] + self._plan_numbers[launch] * PLAN.itemsize
 
     def _patch_if_wanted(self, module: int) -> None:
         context, kernels = self._modules[module]

@@ -179,8 +179,8 @@ def _soak_too_short(problem: Problem) -> str:
 
 
 def _nothing_searched(problem: Problem) -> str:
-    why = "{text}" if problem.facts["text"] else "no test that could be searched issued any GPU work"
-    return f"nothing was searched for races: {why}"
+    no_test = "each selected test was left out, could not be searched, or issued no GPU work"
+    return "nothing was searched for races: " + ("{text}" if problem.facts["text"] else no_test)
 
 
 def _duration(problem: Problem, name: str) -> str:
@@ -241,8 +241,8 @@ _SENTENCES: dict[str, _Wording] = {
     "hosts_never_connected": _never_connected,
     "host_not_checked": "{hosts} could not check itself: {text}",
     # The search for races
-    "search_unavailable": "the search for races cannot run: {text}",
-    "marked_search_unavailable": "the search for races cannot run: {text}",
+    "search_unavailable": "{text}",
+    "marked_search_unavailable": "{text}",
     "not_searched": "{tests} could not be searched for races: {text}",
     "nothing_searched": _nothing_searched,
     # The session

@@ -16,9 +16,9 @@ def race_lines(report: Report) -> Iterator[Line]:
     searches = [result.races for result in report.results if result.races and result.races.status == "searched"]
     if with_work := [search for search in searches if search.operations]:
         found = sum(len(search.found) for search in with_work)
-        outcome = f"Found {counted(found, 'race') if found else 'no race'} in {counted(len(with_work), 'test')}"
-        reruns = counted(sum(search.reruns for search in with_work), "rerun")
-        yield f"{outcome}: searched {describe_coverage(with_work)}, in {reruns}.", "bad" if found else "plain"
+        tests, reruns = counted(len(with_work), "test"), counted(sum(search.reruns for search in with_work), "rerun")
+        outcome = f"Searched {tests} and found {counted(found, 'race') if found else 'no race'}."
+        yield f"{outcome} The search covered {describe_coverage(with_work)}, in {reruns}.", "bad" if found else "plain"
         yield f"  {CANNOT_SEE}", "plain"
     if idle := len(searches) - len(with_work):
         yield f"{counted(idle, 'test')} issued no GPU work to search for races.", "plain"
