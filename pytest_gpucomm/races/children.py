@@ -134,8 +134,10 @@ def _enrol_forked_child() -> None:
 
 
 def _note_untraced_child(event: str, arguments: tuple[Any, ...]) -> None:
-    if _running and (reason := why_untraced(event, arguments)):
-        _running[0].note_gap(f"A child process was not searched, because {reason}.")
+    if _running:
+        with suppress(Exception):  # An exception would reach the test, which may have mocked what this code calls.
+            if reason := why_untraced(event, arguments):
+                _running[0].note_gap(f"A child process was not searched, because {reason}.")
 
 
 sys.addaudithook(_note_untraced_child)

@@ -57,6 +57,7 @@ class _Searcher:
         self._record = record
         self._reruns = reruns
         self._progress = progress
+        self._stream_races: dict[TracedStep, Race] = {}  # by the delayed operation
 
     def run(self) -> None:
         trace = self._trace()
@@ -95,24 +96,27 @@ class _Searcher:
             self._reruns.note_gap(
                 f"The search left out {counted(left_out, 'stream')}, because other streams run the same lines of code."
             )
-        found: list[tuple[TracedStep, Race]] = []
         for number, stream in enumerate(chosen, 1):
             self._progress(f"stream {number} of {len(chosen)}")
             for suspect in streams.find_suspects(stream, trace, self._reruns):
-                if any(suspect.step.place == step.place for step, _ in found):
-                    break
-                if race := self._confirm_operation(suspect):
-                    found.append((suspect.step, race))
-                    self._record.found = _one_for_each_race(found)
+                is_known = any(suspect.step.place == step.place for step in self._stream_races)
+                if is_known or self._confirm_operation(suspect):
                     break
 
-    def _confirm_operation(self, suspect: streams.SuspectOperation) -> Race | None:
+    def _confirm_operation(self, suspect: streams.SuspectOperation) -> bool:
+        """Record a race and return True, if delaying the suspected operation clearly makes the test fail."""
         self._progress(f"confirming a race at {suspect.step.line}")
         if not (confirmation := self._reruns.confirm(suspect.reruns)):
-            return None
-        rerun = confirmation.rerun
-        overtaker = find_overtaker(suspect.step.site, rerun, self._reruns) if len(rerun.held) == 1 else None
-        return _race(suspect.step, confirmation, overtaker=overtaker)
+            return False
+        overtaker = None
+        try:
+            if len(confirmation.rerun.held) == 1:
+                self._progress(f"finding what overtakes {suspect.step.line}")
+                overtaker = find_overtaker(suspect.step.site, confirmation.rerun, self._reruns)
+        finally:  # The race is recorded even if the search ends while it looks for the overtaker.
+            self._stream_races[suspect.step] = _race(suspect.step, confirmation, overtaker=overtaker)
+            self._record.found = _one_for_each_race(self._stream_races)
+        return True
 
     def _search_kernels(self, trace: RerunTrace) -> None:
         launches = warps.launches_to_survey(trace)
@@ -124,12 +128,13 @@ class _Searcher:
         self._progress("surveying the kernels")
         patched = frozenset(step.site.name for step in launches)
         result = self._reruns.undelayed(Rerun(patched=patched, surveyed=frozenset(step.site for step in launches)))
-        # Time the test again, because the survey's duration included instrumenting the kernels.
-        if failure := result.failure or self._reruns.undelayed(Rerun(patched=patched)).failure:
+        if result.failure:
             self._reruns.recover()
-            self._reruns.note_gap(f"Kernels were not searched, since instrumenting them fails: {failure}")
+            self._reruns.note_gap(f"Kernels were not searched, since instrumenting them fails: {result.failure}")
             return
         survey = result.trace
+        # Time the test again, because the survey's duration included instrumenting the kernels.
+        self._reruns.seconds = self._reruns.control(Rerun(patched=patched)).seconds
         self._record.kernels = len({access.launch.name for access in survey.accesses})
         self._record.accesses = len({(access.launch.name, access.offset) for access in survey.accesses})
         self._progress(f"inside {counted(self._record.kernels, 'kernel')}")
@@ -148,14 +153,14 @@ class _Searcher:
         return ""
 
 
-def _one_for_each_race(found: list[tuple[TracedStep, Race]]) -> list[Race]:
+def _one_for_each_race(found: dict[TracedStep, Race]) -> list[Race]:
     """Merge the findings that belong to the same race.
 
     If one line overtakes several delayed operations, only the last operation is kept. Delaying the earlier operations
     breaks the test only because that also delays the last operation. If the overtaker is unknown, findings are merged
     when their failure messages are the same.
     """
-    in_order = [race for _, race in sorted(found, key=lambda pair: pair[0].time)]
+    in_order = [found[step] for step in sorted(found, key=lambda step: step.time)]
     merged: dict[Hashable, Race] = {}
     for race in in_order:
         merged[(other.line, other.called_from) if (other := race.overtaken_by) else race.failure] = race

@@ -100,9 +100,10 @@ def ends_first(items: Sequence[_Item]) -> list[_Item]:
     return [items[index] for index in dict.fromkeys([max(count - 2, 0), count - 1, *spread])]
 
 
-def in_turn(loops: Iterable[Sequence[_Item]]) -> list[_Item]:
+def in_turn(loops: Iterable[Sequence[_Item]], most_of_each: int | None = None) -> list[_Item]:
     """Take one iteration from each loop, then a second from each loop, and so on, in the order of `ends_first`."""
-    return [item for turn in zip_longest(*map(ends_first, loops)) for item in turn if item is not None]
+    turns = zip_longest(*(ends_first(loop)[:most_of_each] for loop in loops))
+    return [item for turn in turns for item in turn if item is not None]
 
 
 def _affordable(operations: list[TracedStep], points: list[int], share: int) -> list[int]:

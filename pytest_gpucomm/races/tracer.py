@@ -43,7 +43,7 @@ class RaceBackend(Protocol):
 
 
 class _Caller(NamedTuple):
-    """Where a thread is in Python. The first three fields have the same meaning as in `TracedStep`."""
+    """Where a thread is in Python. `TracedStep` describes `line`, `called_from` and `library_line`."""
 
     line: str
     called_from: str

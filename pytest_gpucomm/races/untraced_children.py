@@ -6,25 +6,25 @@ and its interpreter must not ignore them.
 
 import os
 import re
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 FOLDER_VARIABLE = "GPUCOMM_RERUN_FOLDER"
 STARTUP_FOLDER = str(Path(__file__).with_name("startup"))  # It must be on PYTHONPATH.
 
-_PYTHON = re.compile(r"\b(python[\d.]*|torchrun)( |$)")
+_SCRIPT_BYTES = 65536  # how much of a script is read
+_PYTHON = re.compile(r"\b(python[\d.]*|torchrun)(\s|$)")
 _ISOLATED_PYTHON = re.compile(r"\bpython[\d.]*( -[XW] ?\S+| -[^\scm]+)* -[^\sXWcm]*[IES]")  # -I, -E or -S
-_REPLACED_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
+_REPLACED_PATH = re.compile(r"[\s;&]PYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
 
 def why_untraced(event: str, arguments: tuple[Any, ...]) -> str:
     """If this event starts a child that cannot be traced, return the reason. Call this directly from an audit hook."""
-    if event == "subprocess.Popen":
-        _, command, _, environment = arguments
+    if event in ("subprocess.Popen", "os.posix_spawn"):
+        command, environment = arguments[1], arguments[-1]
         return _why_command_is_untraced(command, os.environ if environment is None else environment)
     if event == "os.system":
         return _why_command_is_untraced(["sh", "-c", *arguments], os.environ)
@@ -41,21 +41,22 @@ def why_untraced(event: str, arguments: tuple[Any, ...]) -> str:
 
 def _why_command_is_untraced(command: Sequence[Any], environment: Mapping[Any, Any]) -> str:
     words = list(map(os.fsdecode, command))
-    text = " ".join([_interpreter_of(words[0]), *words])
+    text = " ".join([_script_text(words[0]), *words])
     if not _PYTHON.search(text):
         return ""
     if _ISOLATED_PYTHON.search(text):
         return "its Python was started with -I, -E or -S"
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
     is_path_replaced = _REPLACED_PATH.search(text) and STARTUP_FOLDER not in text
-    if is_path_replaced or STARTUP_FOLDER not in variables.get("PYTHONPATH", "") or FOLDER_VARIABLE not in variables:
-        return f"it did not inherit PYTHONPATH and {FOLDER_VARIABLE}"
-    return ""
+    if is_path_replaced or STARTUP_FOLDER not in variables.get("PYTHONPATH", ""):
+        return "it did not inherit PYTHONPATH"
+    return "" if FOLDER_VARIABLE in variables else f"it did not inherit {FOLDER_VARIABLE}"
 
 
-def _interpreter_of(program: str) -> str:
-    """Return the `#!` line of a script, such as the `accelerate` command. For any other program, return nothing."""
-    with suppress(OSError), open(shutil.which(program) or "", "rb") as file:
-        if file.read(2) == b"#!":
-            return os.fsdecode(file.readline()).strip()
-    return ""
+def _script_text(program: str) -> str:
+    """Return the text of a script, which may start Python as `accelerate` does. For a binary, return nothing."""
+    if not (path := which(program)) or not os.access(path, os.R_OK):
+        return ""
+    with Path(path).open("rb") as file:
+        start = file.read(_SCRIPT_BYTES)
+    return os.fsdecode(start) if start.startswith(b"#!") else ""

@@ -42,21 +42,22 @@ WARP_GROUPS = {
 
 _SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
 _SURVEYED_LAUNCHES = 16  # of each kernel in each process, unless the kernel is launched from more places
-_HELD_LAUNCHES = 3  # in which one access is held, unless the kernel is launched from more places
+_HELD_LAUNCHES = 3  # Each access is held in up to this many launches from each place.
 _FEWEST_PLACES = 2  # However large a kernel is, its launches from this many places are held.
-# The total delay for one kernel. To stay near it, the search first holds fewer launches from each place, then shortens
-# the holds, and then leaves out places.
+# The total delay to aim at for one kernel. The search first holds fewer launches from each place, then shortens the
+# holds, and then leaves out places. The starts of sequences keep their long holds, so the total can be much larger.
 _SECONDS_OF_DELAY = 2.0
-# The time for one kernel's reruns, without their delays. To stay near it, attempts share reruns.
+# The time to aim at for one kernel's reruns, without their delays. If needed, several accesses share a rerun.
 _SECONDS_OF_RERUNS = 1.5
-# A kernel with at most this many attempts gets one rerun for each attempt, however slow the test is.
+# An attempt holds one access for one group of warps. If a kernel needs at most this many attempts, each attempt gets
+# its own rerun, however slow the test is.
 _FEW_ATTEMPTS = 32
 _SHORT_HOLDS = (
     "Some loads and stores of a large kernel were delayed by under 5 ms, which may be too short to expose a race with "
     "the host."
 )
 _MIDDLE_PROCESSES = (
-    "Several processes ran the same kernel code. It was searched only in the first and the last of them."
+    "Several processes ran the same kernel code. The kernel was searched only in the first and the last process."
 )
 _MANY_PLACES = (
     "A kernel was launched from many lines of Python. Its launches from some of those lines were not searched."
@@ -137,11 +138,12 @@ def _attempts(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> l
         groups = {group & executing: group for group in reversed(WARP_GROUPS)}
         combinations += [(group, warps, by_place) for warps, group in groups.items() if warps]
     seconds = _SECONDS_OF_DELAY / len(combinations)  # for each attempt
-    most_launches = min(int(seconds / SHORTEST_DELAY), _HELD_LAUNCHES)
-    most_places = min(max(int(seconds / _SHORTEST_HOLD), _FEWEST_PLACES), MAX_HOLDS)
+    affordable_launches = int(seconds / SHORTEST_DELAY)
+    affordable_places = max(int(seconds / _SHORTEST_HOLD), _FEWEST_PLACES)
     attempts = []
     for group, warps, by_place in combinations:
-        held = in_turn(by_place)[: max(most_launches, min(len(by_place), most_places))]
+        count = max(affordable_launches, min(len(by_place), affordable_places))
+        held = in_turn(by_place, _HELD_LAUNCHES)[: min(count, MAX_HOLDS)]
         attempts.append(_Attempt(group, [access._replace(warps=warps) for access in held]))
     return sorted(attempts, key=lambda attempt: (-attempt.offset, list(WARP_GROUPS).index(attempt.group)))
 
@@ -172,7 +174,9 @@ def _starts_of_sequences(accesses: list[SeenAccess]) -> set[tuple[StepSite, int]
 
 def _with_delays(attempts: list[_Attempt], starts: set[tuple[StepSite, int]], test_seconds: float) -> list[_Attempt]:
     """Set the length of each hold. Ideally, a hold outlasts the rest of the test."""
-    delay = min(_SECONDS_OF_DELAY / len(_holds(attempts)), SHORTEST_DELAY + test_seconds, _LONGEST_HOLD)
+    kernel_limit = _SECONDS_OF_DELAY / len(_holds(attempts))
+    rerun_limit = LONGEST_DELAY / max(len(attempt.holds) for attempt in attempts)
+    delay = min(SHORTEST_DELAY + test_seconds, _LONGEST_HOLD, kernel_limit, rerun_limit)
 
     def with_delay(access: SeenAccess) -> SeenAccess:
         shortest = SHORTEST_DELAY if (access.launch, access.offset) in starts else _SHORTEST_HOLD
@@ -196,11 +200,10 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
     size = 1 if len(attempts) <= _FEW_ATTEMPTS else ceil(len(attempts) / max(affordable_reruns, 1))
     batches: list[list[_Attempt]] = []
     for alike in grouped_by(attempts, signature):
-        batches.append([])
         total_delay = 0.0
-        for attempt in alike:
+        for index, attempt in enumerate(alike):
             total_delay += (delay := _total_delay(attempt.holds))
-            if len(batches[-1]) == size or total_delay > LONGEST_DELAY:
+            if index == 0 or len(batches[-1]) == size or total_delay > LONGEST_DELAY:
                 batches.append([])
                 total_delay = delay
             batches[-1].append(attempt)

@@ -20,8 +20,8 @@ def start(method):
     child.start()
     child.join()
 
-def script():
-    pathlib.Path("launcher").write_text(f"#!{python}\\n")
+def script(text=python):
+    pathlib.Path("launcher").write_text(f"#!{text}\\n")
     os.chmod("launcher", 0o755)
     return "./launcher"
 
@@ -41,7 +41,7 @@ with tracer_with_children(Rerun(), 0, "") as tracer:
 assert not tracer.trace.problem
 print(*tracer.trace.gaps, end="")
 """
-NO_VARIABLES = ", because it did not inherit PYTHONPATH and GPUCOMM_RERUN_FOLDER."
+NO_PATH = ", because it did not inherit PYTHONPATH."
 ISOLATED = ", because its Python was started with -I, -E or -S."
 
 
@@ -55,15 +55,20 @@ def gaps(folder, code):
         ("start('forkserver')", ', because its start method is "forkserver" and not "spawn".'),
         ("run([python, '-u', '-I', '-c', ''])", ISOLATED),
         ("run([python, '-X', 'faulthandler', '-uE', '-c', ''])", ISOLATED),
-        ("run([python, '-c', ''], env={})", NO_VARIABLES),
-        ("run(f'{python} -c pass', shell=True, env={})", NO_VARIABLES),
-        ("run(f'PYTHONPATH=. {python} -c pass', shell=True)", NO_VARIABLES),
-        ("os.system(f'PYTHONPATH=. {python} -c pass')", NO_VARIABLES),
-        ("run(['env', 'PYTHONPATH=.', python, '-c', ''])", NO_VARIABLES),
-        ("run([script()], env=os.environ | {'PYTHONPATH': pathlib.Path('.')})", NO_VARIABLES),
-        ("run([python, '-c', ''], env={'PYTHONPATH': os.environ['PYTHONPATH']})", NO_VARIABLES),
-        ("os.environ['PYTHONPATH'] = 'src'; start('spawn')", NO_VARIABLES),
-        ("del os.environ['PYTHONPATH']; start('spawn')", NO_VARIABLES),
+        ("run([python, '-c', ''], env={})", NO_PATH),
+        ("run(f'{python} -c pass', shell=True, env={})", NO_PATH),
+        ("run(f'PYTHONPATH=. {python} -c pass', shell=True)", NO_PATH),
+        ("os.system(f'PYTHONPATH=. {python} -c pass')", NO_PATH),
+        ("run(['env', 'PYTHONPATH=.', python, '-c', ''])", NO_PATH),
+        ("run([script()], env=os.environ | {'PYTHONPATH': pathlib.Path('.')})", NO_PATH),
+        (
+            "run([python, '-c', ''], env={'PYTHONPATH': os.environ['PYTHONPATH']})",
+            ", because it did not inherit GPUCOMM_RERUN_FOLDER.",
+        ),
+        ("os.environ['PYTHONPATH'] = 'src'; run([script(f'/bin/sh\\n{python} -c pass')])", NO_PATH),
+        ("os.waitpid(os.posix_spawn(python, [python, '-c', ''], {}), 0)", NO_PATH),
+        ("os.environ['PYTHONPATH'] = 'src'; start('spawn')", NO_PATH),
+        ("del os.environ['PYTHONPATH']; start('spawn')", NO_PATH),
         (
             "run([python, '-c', ''], env=os.environ | {'PYTHONPATH': path_without_the_package()})",
             ", because its Python cannot import pytest_gpucomm.",
@@ -81,6 +86,9 @@ def test_a_child_that_cannot_be_traced_is_reported(tmp_path, code, reason):
         "run(['true'], env={})",
         "start('spawn')",
         "run([script()])",
+        "run([python, '-c', 'dict(PYTHONPATH=1)'])",
+        "with unittest.mock.patch('shutil.which'): run(['true'])",
+        "with unittest.mock.patch('os.access', side_effect=KeyError): run(['true'])",
         "run(f'PYTHONPATH=.:$PYTHONPATH {python} -c pass', shell=True)",
         "run([python, '-Werror::SyntaxWarning', '-c', '', '-I'])",
         "with unittest.mock.patch.dict(os.environ, PYTHONPATH='src'): pass",

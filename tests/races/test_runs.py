@@ -111,32 +111,28 @@ INTERRUPTER = """
 from pytest_gpucomm.plugin.controller.races import _PooledRanks
 
 def interrupt(self, activity):
-    if activity == "stream 4 of 4":
+    if activity.startswith({activity!r}):
         raise KeyboardInterrupt
 
 _PooledRanks._set_activity = interrupt
 """
-WITH_MORE_STREAMS = """
-def test_it(exchange, gpu_device, gpu_payloads):
-    exchange(waits={waits})
-    gpu_payloads.get().fill(gpu_device.alloc(8), stream=gpu_device.stream())
-"""
 
 
-def interrupted_at_the_last_stream(folder, waits):
-    (folder / "test_cases.py").write_text(CASES.read_text() + WITH_MORE_STREAMS.format(waits=waits))
-    (folder / "conftest.py").write_text(INTERRUPTER)
-    run = shell(folder, f"pytest test_cases.py::test_it --gpucomm-sim=single --gpucomm-races {REPORT}")
+def interrupted_at(folder, activity):
+    shutil.copy(CASES, folder / "test_cases.py")
+    (folder / "conftest.py").write_text(INTERRUPTER.format(activity=activity))
+    run = shell(folder, f"pytest test_cases.py::test_racy --gpucomm-sim=single --gpucomm-races {REPORT}")
     assert run.status == 2
-    return run.results["test_it"]
+    return run.results["test_racy"]
 
 
-def test_an_interrupted_search_keeps_the_race_that_it_has_found(tmp_path):
-    result = interrupted_at_the_last_stream(tmp_path, waits=False)
+def test_an_interrupted_search_keeps_the_race_that_it_has_confirmed(tmp_path):
+    result = interrupted_at(tmp_path, "finding what overtakes")
     assert result["outcome"] == "failed" and result["message"].startswith("Race:")
-    assert result["races"]["gaps"] == ["The search ended early: the run was interrupted"]
+    assert result["races"]["gaps"][-1].startswith("The search ended early: the run was interrupted")
 
 
-def test_an_interrupted_search_does_not_count_as_clean(tmp_path):
-    search = interrupted_at_the_last_stream(tmp_path, waits=True)["races"]
-    assert (search["status"], search["reason"]) == ("not_searched", "the run was interrupted")
+def test_a_search_that_is_interrupted_earlier_is_neither_clean_nor_a_hardware_fault(tmp_path):
+    result = interrupted_at(tmp_path, "confirming")
+    assert (result["races"]["status"], result.get("damage", [])) == ("not_searched", [])
+    assert result["races"]["reason"].startswith("the run was interrupted after a rerun had failed: rank 1")

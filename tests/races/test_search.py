@@ -416,9 +416,8 @@ def test_no_deadline_ends_a_rerun_that_is_only_slow():
     assert large_kernel(lambda rerun: False, seconds=0.06, kind=Timed).search().status == "searched"
 
 
-@pytest.mark.parametrize("survey_fails", [True, False])
-def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race(survey_fails):
-    search = kernel_test(lambda rerun: bool(rerun.patched) and (survey_fails or not rerun.surveyed), 0.005).search()
+def test_kernels_that_fail_when_instrumented_are_a_gap_and_no_race():
+    search = kernel_test(lambda rerun: bool(rerun.patched), 0.005).search()
     assert (search.status, search.found, search.kernels) == ("searched", [], 0)
     assert search.gaps == ["Kernels were not searched, since instrumenting them fails: wrong"]
 
@@ -447,19 +446,38 @@ def test_the_one_launch_that_has_a_race_is_held_and_named(places, size, through_
         assert (race.delayed.called_from or race.delayed.line, race.access.line) == (f"t.py:{racy}", "k.cu:1")
 
 
+@pytest.mark.parametrize("racy", [1, 9, 10])
+def test_the_ends_of_a_loop_are_held_although_other_lines_launch_the_kernel_too(racy):
+    model = launched_from(12, size=2, racy=racy, through_a_helper=True)
+    model.steps[1:11] = [step._replace(called_from="t.py:1") for step in model.steps[1:11]]
+    assert [race.delayed.called_from for race in model.search().found] == ["t.py:1"]
+
+
+@pytest.mark.parametrize("places", [13, 64, 200])
+def test_the_holds_of_a_tiny_kernel_with_many_launches_fit_into_one_rerun(places):
+    model = launched_from(places, size=1)
+    model.seconds, model.accesses = 0.05, [access._replace(warps=0b0001) for access in model.accesses]
+    assert model.search().status == "searched"
+    assert 0.5 < max(rerun.total_delay for rerun in model.reruns if rerun.held_warps) < 0.65
+
+
 def test_lines_whose_launches_are_not_held_are_a_gap():
     assert not launched_from(20, size=2).search().gaps
     assert "from some of those lines were not searched" in launched_from(3, size=500).search().gaps[0]
 
 
-def failing_once_by_chance(model, has_delay):
+def failing_once_by_chance(model, may_fail):
     races, count = model.fails, itertools.count()
-    model.fails = lambda rerun: races(rerun) or bool(has_delay(rerun) and next(count) == 0)
+    model.fails = lambda rerun: races(rerun) or bool(may_fail(rerun) and next(count) == 0)
     return model
 
 
-def test_a_failure_by_chance_does_not_end_the_search_of_a_kernel():
-    model = failing_once_by_chance(launched_from(1, size=5, racy=0), lambda rerun: rerun.held_warps)
+@pytest.mark.parametrize("is_delayed", [True, False])
+def test_a_failure_by_chance_does_not_end_the_search_of_a_kernel(is_delayed):
+    def may_fail(rerun):
+        return rerun.patched and not rerun.surveyed and bool(rerun.held_warps) == is_delayed
+
+    model = failing_once_by_chance(launched_from(1, size=5, racy=0), may_fail)
     assert [race.access.line for race in model.search().found] == ["k.cu:1"]
 
 

@@ -55,7 +55,7 @@ def prepare_search(plan: Plan) -> None:
     elif job and job.may_die:
         plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason="the test allows a rank to die")
     elif job and settings(config).inline and job.size == 1:
-        reason = "the test ran in pytest's own process, and the search needs a rank"
+        reason = "--gpucomm-inline ran the test in pytest's own process, and the search needs a rank"
         plan.item.stash[_WITHOUT_SEARCH] = RaceSearch(status="not_searched", reason=reason)
     elif job:
         job.env = {**job.env, SEARCHED_RANK: "simulated" if settings(config).sim else "cuda"}
@@ -74,15 +74,16 @@ def search_test(runner: Runner, plan: Plan, job: Job, execution: Execution) -> N
     try:
         ranks.search(sum(report.duration for report in execution.reports), search)
     except (KeyboardInterrupt, pytest.exit.Exception):
-        search.end_early("the run was interrupted")
+        failure = next(iter(ranks.tracebacks), "")
+        search.end_early("the run was interrupted" + (f" after a rerun had failed: {failure}" if failure else ""))
         raise
     finally:
         if found := search.found:
             _fail(plan.item, execution, found, ranks.tracebacks.get(found[0].failure, ""))
-        elif ranks.damaged:  # No race explains this damage, so it may be a hardware fault.
-            execution.reports, execution.races = ranks.damaged.reports, None
-            execution.evidence.add(ranks.damaged.evidence)
-            execution.evidence.note("the search for races found the damage in a rerun, but no race that explains it")
+    if ranks.damaged and not search.found:  # No race explains this damage, so it may be a hardware fault.
+        execution.reports, execution.races = ranks.damaged.reports, None
+        execution.evidence.add(ranks.damaged.evidence)
+        execution.evidence.note("the damage was found in a rerun of the search for races, but no delay reproduces it")
     runner.end_reruns(plan.item, job, any_failed=bool(ranks.tracebacks))
     plan.item.config.stash[_RERUN_FILES] = {*plan.item.config.stash.get(_RERUN_FILES, ()), plan.item.path}
 
@@ -153,7 +154,7 @@ class _PooledRanks:
 
 
 def _has_passed(report: pytest.TestReport) -> bool:
-    """A test with a strict `xfail` mark must be searched too, because its race may be the failure that it expects."""
+    """Return whether a phase passed. A strict XPASS counts, because the search may still find the expected failure."""
     return report.passed or "[XPASS(strict)]" in report.longreprtext.partition("\n")[0]
 
 

@@ -1,0 +1,2 @@
+#!/bin/sh
+/tmp/wt/lead/.venv/bin/python -c pass
