@@ -1,2 +1,0 @@
-#!/bin/sh
-/tmp/wt/lead/.venv/bin/python -c pass
