@@ -26,6 +26,8 @@ _ITEM_NAMES = ("_report_sections", "session._setupstate.teardown_exact", "sessio
 _EXPECTED_TYPES = ("expected_exceptions", "expected_exception", "expected")
 _FUNCTION_NAMES = ("_request", "_initrequest", "_fixtureinfo.name2fixturedefs")
 
+STRICT_XPASS = "[XPASS(strict)]"  # pytest starts its failure message with this if a test passes despite a strict xfail.
+
 
 @contextmanager
 def _private_names() -> Iterator[None]:

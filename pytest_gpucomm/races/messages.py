@@ -33,7 +33,7 @@ class StepSite(NamedTuple):
 
     @property
     def code(self) -> tuple[str, str]:
-        """The step's place in the code, which is the same in every iteration of a loop and on every rank."""
+        """The operation's name and its line of Python. Both are the same in each loop iteration and on each rank."""
         return self.name, self.line
 
 
@@ -52,7 +52,7 @@ class TracedStep(NamedTuple):
 
     @property
     def place(self) -> tuple[str, str, str]:
-        """The step's place in the code. Each line of the test that calls a helper is a separate place."""
+        """Like `site.code`, but also tells apart the lines of the test that call the same helper."""
         return *self.site.code, self.called_from
 
 

@@ -54,7 +54,7 @@ def _last_cure(steps: list[TracedStep], rerun: Rerun, reruns: Reruns, also_on: I
     candidates = [next(repeated) for _, repeated in groupby(steps, lambda step: (step.site.code, step.stream))]
 
     def cures(index: int) -> bool:
-        # If the test has failed without a delay, its failures are unreliable, so stop the bisection.
+        # A test that has failed without a delay may fail again by chance, which would mislead the bisection.
         if reruns.failed_controls:
             raise NotRepeatable(reruns.failed_controls[0])
         site = candidates[index].site

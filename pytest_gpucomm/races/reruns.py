@@ -29,9 +29,9 @@ _DOUBT = 100  # Each failed control divides the significance level by this facto
 # A rerun counts as hung after the test's usual duration times the factor, plus the slack in seconds.
 _DEADLINE_FACTOR, _DEADLINE_SLACK = 4, 4.0
 _PATCHING_SECONDS = 120.0  # extra time for instrumenting kernels, which takes seconds for each large module
-# The first rerun may take much longer than the test's first run. The factor allows for tracing, which slows a test
-# that has many operations. The seconds allow for a child process that loads all its kernels.
-_TRACING_FACTOR, _LOADING_SECONDS = 3, 30.0
+# The first traced run gets a longer deadline, for two reasons.
+_TRACING_FACTOR = 3  # Tracing slows a test that has many operations.
+_LOADING_SECONDS = 30.0  # A traced child process loads all its kernels when it starts.
 
 
 class RerunResult(NamedTuple):
@@ -76,7 +76,7 @@ class Reruns:
         self.count = 0
         self.gaps: dict[str, None] = {}  # what the search could not follow or had to leave out, in order
         self.failed_controls: list[str] = []  # failures of controls that were then retried in new processes
-        self._last_failure = ""  # of a delayed run
+        self._last_failure = ""  # the failure message of the latest delayed run that failed
         self.missed_holds = False  # True if a passing run never reached an operation that it should have delayed.
         self.seconds = first_run_seconds  # how long the test usually takes
         self._ranks = ranks

@@ -17,12 +17,17 @@ STARTUP_FOLDER = str(Path(__file__).with_name("startup"))  # It must be on PYTHO
 
 _SCRIPT_BYTES = 65536  # how much of a script is read
 _PYTHON = re.compile(r"\b(python[\d.]*|torchrun)(\s|$)")
-_ISOLATED_PYTHON = re.compile(r"\bpython[\d.]*( -[XW] ?\S+| -[^\scm]+)* -[^\sXWcm]*[IES]")  # -I, -E or -S
+# Matches Python with -I, -E or -S among its own options. -X and -W take a value, and -c and -m end the options.
+_ISOLATED_PYTHON = re.compile(r"\bpython[\d.]*( -[XW] ?\S+| -[^\scm]+)* -[^\sXWcm]*[IES]")
+# Matches a shell's `PYTHONPATH=src`, but not `PYTHONPATH=src:$PYTHONPATH`.
 _REPLACED_PATH = re.compile(r"[\s;&]PYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
 
 def why_untraced(event: str, arguments: tuple[Any, ...]) -> str:
-    """If this event starts a child that cannot be traced, return the reason. Call this directly from an audit hook."""
+    """If this event starts a child that cannot be traced, return the reason.
+
+    The audit hook must call this function directly, because the code that raised the event is found by its stack depth.
+    """
     if event in ("subprocess.Popen", "os.posix_spawn"):
         command, environment = arguments[1], arguments[-1]
         return _why_command_is_untraced(command, os.environ if environment is None else environment)
@@ -54,7 +59,10 @@ def _why_command_is_untraced(command: Sequence[Any], environment: Mapping[Any, A
 
 
 def _script_text(program: str) -> str:
-    """Return the text of a script, which may start Python as `accelerate` does. For a binary, return nothing."""
+    """Return the text of `program` if it is a script, and otherwise an empty string.
+
+    A command such as `accelerate` mentions Python only inside its script.
+    """
     if not (path := which(program)) or not os.access(path, os.R_OK):
         return ""
     with Path(path).open("rb") as file:

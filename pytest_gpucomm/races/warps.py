@@ -16,8 +16,8 @@ number of times. So consecutive accesses form a sequence if the same warps execu
 first load and the first store of each sequence always get a hold of at least `SHORTEST_DELAY`. The holds at the other
 accesses get shorter as the kernel gets larger.
 
-A kernel may be launched from several places in the test, and only one of those launches may have a race. So each access
-is held in at least one launch from each place, as far as time allows.
+A test can launch a kernel from several lines of Python, which this module calls places. A race may exist in the
+launches from just one place. So each access is held in at least one launch from each place, as far as time allows.
 """
 
 from collections.abc import Hashable, Iterator
@@ -41,7 +41,8 @@ WARP_GROUPS = {
 }
 
 _SHORTEST_HOLD, _LONGEST_HOLD = 0.001, 0.05  # seconds
-_SURVEYED_LAUNCHES = 16  # of each kernel in each process, unless the kernel is launched from more places
+# The survey covers this many launches of a kernel in each process, or one launch from each place if that is more.
+_SURVEYED_LAUNCHES = 16
 _HELD_LAUNCHES = 3  # Each access is held in up to this many launches from each place.
 _FEWEST_PLACES = 2  # However large a kernel is, its launches from this many places are held.
 # The total delay to aim at for one kernel. The search first holds fewer launches from each place, then shortens the
@@ -104,19 +105,15 @@ def find_races(survey: RerunTrace, patched: frozenset[str], reruns: Reruns) -> I
     for of_kernel in grouped_by(accesses, lambda access: access.launch.name):
         chosen = _of_distinct_processes(of_kernel)
         attempts = _with_delays(_attempts(chosen, places), _starts_of_sequences(chosen), reruns.seconds)
-        race: WarpRace | None = None
-        for batch in _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds)):
-            if later := [attempt for attempt in batch if not race or attempt.offset > race.access.offset]:
-                holds = sorted(_holds(later), key=lambda access: (access.offset, order.get(access.launch, 0)))
-                race = _search_holds(holds, WARP_GROUPS[later[0].group], patched, reruns) or race
-        if race:
+        if race := _search_attempts(attempts, order, patched, reruns):
             yield race
             continue
+        holds = _holds(attempts)
         if len(chosen) < len(of_kernel):
             reruns.note_gap(_MIDDLE_PROCESSES)
-        if _coverage(_holds(attempts), places) != _coverage(chosen, places):
+        if _places_and_offsets(holds, places) != _places_and_offsets(chosen, places):
             reruns.note_gap(_MANY_PLACES)
-        if any(access.delay < SHORTEST_DELAY / 2 for access in _holds(attempts)):
+        if any(access.delay < SHORTEST_DELAY / 2 for access in holds):
             reruns.note_gap(_SHORT_HOLDS)
 
 
@@ -124,28 +121,39 @@ def _may_communicate(step: TracedStep) -> bool:
     return step.is_kernel and not step.opaque
 
 
-def _coverage(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> set[Hashable]:
+def _places_and_offsets(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> set[Hashable]:
     return {(places.get(access.launch), access.offset) for access in accesses}
 
 
 def _attempts(accesses: list[SeenAccess], places: dict[StepSite, Hashable]) -> list[_Attempt]:
     """List the combinations of access and warp group to try in one kernel, starting with its last instructions."""
-    combinations = []
-    for launches in grouped_by(accesses, lambda access: (access.launch.issuer, access.offset, access.warps)):
-        executing = launches[0].warps
-        by_place = ends_first(grouped_by(launches, lambda access: places.get(access.launch)))
-        # Two groups need only one attempt if they differ only in warps that never execute this access.
-        groups = {group & executing: group for group in reversed(WARP_GROUPS)}
-        combinations += [(group, warps, by_place) for warps, group in groups.items() if warps]
-    seconds = _SECONDS_OF_DELAY / len(combinations)  # for each attempt
-    affordable_launches = int(seconds / SHORTEST_DELAY)
-    affordable_places = max(int(seconds / _SHORTEST_HOLD), _FEWEST_PLACES)
+    instructions = grouped_by(accesses, lambda access: (access.launch.issuer, access.offset, access.warps))
+    seconds_per_attempt = _SECONDS_OF_DELAY / sum(len(_distinct_groups(first.warps)) for first, *_ in instructions)
     attempts = []
-    for group, warps, by_place in combinations:
-        count = max(affordable_launches, min(len(by_place), affordable_places))
-        held = in_turn(by_place, _HELD_LAUNCHES)[: min(count, MAX_HOLDS)]
-        attempts.append(_Attempt(group, [access._replace(warps=warps) for access in held]))
+    for launches in instructions:
+        held = _launches_to_hold(grouped_by(launches, lambda access: places.get(access.launch)), seconds_per_attempt)
+        for warps, group in _distinct_groups(launches[0].warps).items():
+            attempts.append(_Attempt(group, [access._replace(warps=warps) for access in held]))
     return sorted(attempts, key=lambda attempt: (-attempt.offset, list(WARP_GROUPS).index(attempt.group)))
+
+
+def _distinct_groups(executing: int) -> dict[int, int]:
+    """Return the keys of `WARP_GROUPS` to try at an access, each under the classes of warps that it would hold.
+
+    Two groups need only one attempt if they differ only in warps that never execute the access.
+    """
+    return {group & executing: group for group in reversed(WARP_GROUPS) if group & executing}
+
+
+def _launches_to_hold(by_place: list[list[SeenAccess]], seconds: float) -> list[SeenAccess]:
+    """Choose the launches in which to hold one access, given `seconds` of delay for all of them together.
+
+    One launch from each place is held even if the holds must be very short. A further launch from the same
+    place is held only if every hold can still last `SHORTEST_DELAY`.
+    """
+    affordable_places = max(int(seconds / _SHORTEST_HOLD), _FEWEST_PLACES)
+    count = max(int(seconds / SHORTEST_DELAY), min(len(by_place), affordable_places))
+    return in_turn(ends_first(by_place), _HELD_LAUNCHES)[: min(count, MAX_HOLDS)]
 
 
 def _of_distinct_processes(accesses: list[SeenAccess]) -> list[SeenAccess]:
@@ -208,6 +216,18 @@ def _batches(attempts: list[_Attempt], affordable_reruns: int) -> list[list[_Att
                 total_delay = delay
             batches[-1].append(attempt)
     return sorted(batches, key=lambda batch: -batch[0].offset)
+
+
+def _search_attempts(
+    attempts: list[_Attempt], launch_order: dict[StepSite, int], patched: frozenset[str], reruns: Reruns
+) -> WarpRace | None:
+    """Try all the attempts for one kernel. Once a race is confirmed, try only the accesses at higher offsets."""
+    race: WarpRace | None = None
+    for batch in _batches(attempts, int(_SECONDS_OF_RERUNS / reruns.seconds)):
+        if later := [attempt for attempt in batch if not race or attempt.offset > race.access.offset]:
+            holds = sorted(_holds(later), key=lambda access: (access.offset, launch_order.get(access.launch, 0)))
+            race = _search_holds(holds, WARP_GROUPS[later[0].group], patched, reruns) or race
+    return race
 
 
 def _search_holds(holds: list[SeenAccess], warps: str, patched: frozenset[str], reruns: Reruns) -> WarpRace | None:

@@ -155,7 +155,7 @@ class _PooledRanks:
 
 def _has_passed(report: pytest.TestReport) -> bool:
     """Return whether a phase passed. A strict XPASS counts, because the search may still find the expected failure."""
-    return report.passed or "[XPASS(strict)]" in report.longreprtext.partition("\n")[0]
+    return report.passed or compat.STRICT_XPASS in report.longreprtext.partition("\n")[0]
 
 
 def _why_unavailable(config: pytest.Config) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_gpucomm.channel import PeerLeft
 from pytest_gpucomm.evidence import ledger
+from pytest_gpucomm.plugin.compat import STRICT_XPASS
 from pytest_gpucomm.plugin.context import rank_context
 from pytest_gpucomm.ranks.output import clipped
 from pytest_gpucomm.ranks.protocol import PHASES, RankOutcome, RankReport
@@ -53,7 +54,7 @@ def _outcome(report: pytest.TestReport, error: BaseException | None) -> RankOutc
         return "left"
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "xpassed"
-    if report.failed and not error and report.longreprtext.startswith("[XPASS(strict)]"):
+    if report.failed and not error and report.longreprtext.startswith(STRICT_XPASS):
         return "xpassed"
     return "failed" if report.failed else "skipped" if report.skipped else "passed"
 

@@ -42,7 +42,7 @@ class KernelPatches:
         self._cubins: dict[int, bytes] = {}
         self._patched: set[int] = set()
         self._wanted: frozenset[str] = frozenset()  # the kernels that this rerun instruments
-        self._initial_plans = np.zeros(0, PLAN)  # of this rerun; each context gets a copy
+        self._initial_plans = np.zeros(0, PLAN)  # This rerun's plans, which are copied to each context.
         self._plans: dict[int, tuple[int, int]] = {}  # by context: the address and the size of its plans
         self._plan_numbers: dict[StepSite, int] = {}
         # For each launch that has a plan: its context, its cubin, and the address of its kernel.
